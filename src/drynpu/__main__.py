@@ -1,0 +1,3 @@
+from drynpu.cli import main
+
+main(prog_name="drynpu")

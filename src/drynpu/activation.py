@@ -1,0 +1,77 @@
+"""Puts the `torch_npu` overlay on the path, for this process and its children."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from drynpu.cache import cache_folder
+from drynpu.errors import DrynpuError, say
+from drynpu.native_build import device_library
+from drynpu.settings import Settings, is_forced
+
+OVERLAY = Path(__file__).resolve().parent / "overlay"
+_DEVICE_FILES = Path("/dev")
+
+
+def real_cards() -> list[Path]:
+    return sorted(_DEVICE_FILES.glob("davinci[0-9]*"))
+
+
+def vendor_package() -> Path | None:
+    """Where the vendor's `torch_npu` is installed, if it is."""
+    spec = PathFinder.find_spec("torch_npu", [entry for entry in sys.path if not _is_overlay(entry)])
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def prepare_environment(settings: Settings, force: bool = False, build: bool = True) -> None:
+    """Make every Python that starts from here on find the device."""
+    force = is_forced(force)
+    if (cards := real_cards()) and not force:
+        raise DrynpuError(
+            f"this machine has an Ascend card ({cards[0]}), and a dry run could pass for a run on it. "
+            "Run without drynpu, or give --force (DRYNPU_FORCE=1) to simulate anyway."
+        )
+    if build:
+        device_library().ensure_built()
+    inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+    if str(OVERLAY) not in inherited and (vendor := vendor_package()):
+        say(f"shadowing the vendor's torch_npu in {vendor}; the device is simulated")
+    settings.export()
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(OVERLAY), *(path for path in inherited if path != str(OVERLAY))])
+    os.environ["DRYNPU_CACHE_DIR"] = str(cache_folder())
+    if force:
+        os.environ["DRYNPU_FORCE"] = "1"
+
+
+def activate(*, chip: str | None, devices: int | str | None, memory: int | str | None, force: bool) -> None:
+    settings = Settings.read(chip, devices, memory)
+    if loaded := sys.modules.get("torch_npu"):
+        _check_loaded(getattr(loaded, "__file__", None), settings)
+    prepare_environment(settings, force)
+    sys.path[:] = [str(OVERLAY), *(entry for entry in sys.path if entry != str(OVERLAY))]
+    importlib.invalidate_caches()
+    if "torch" in sys.modules:
+        importlib.import_module("torch_npu")
+
+
+def _check_loaded(origin: str | None, settings: Settings) -> None:
+    if not (origin and _is_overlay(Path(origin).parents[1])):
+        raise DrynpuError(
+            f"another torch_npu is already imported ({origin or 'a mock'}). "
+            "Call drynpu.activate() before importing torch, or use `drynpu run`."
+        )
+    from drynpu.device import core
+
+    if settings != core.settings():
+        raise DrynpuError(
+            f"the device is already running as {core.settings()}, and cannot become {settings}. "
+            "Choose the chip, devices and memory before torch is imported."
+        )
+
+
+def _is_overlay(entry: str | Path) -> bool:
+    return os.path.exists(os.path.join(entry, "_drynpu_overlay.py"))

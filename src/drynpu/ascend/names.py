@@ -1,0 +1,19 @@
+"""The names that the vendor's package has, so that one we lack can be told from a misspelling."""
+
+from functools import cache
+from pathlib import Path
+
+
+@cache
+def _listed() -> frozenset[str]:
+    lines = Path(__file__).with_name("names.txt").read_text(encoding="utf-8").splitlines()
+    return frozenset(line for line in lines if not line.startswith("#"))
+
+
+def is_vendor_module(name: str) -> bool:
+    return f"{name}/" in _listed()
+
+
+def is_vendor_name(name: str) -> bool:
+    """Whether a dotted name is a module or attribute of the vendor's package."""
+    return name in _listed() or is_vendor_module(name)

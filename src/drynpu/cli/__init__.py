@@ -1,0 +1,29 @@
+"""The `drynpu` command."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from drynpu import __version__
+from drynpu.cli.doctor import doctor
+from drynpu.cli.run import run
+from drynpu.errors import DrynpuError, say
+
+BAD_INPUT = 2
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except DrynpuError as error:
+            say(f"error: {error}")
+            ctx.exit(BAD_INPUT)
+
+
+@click.group(cls=_Commands, commands=[run, doctor], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="drynpu")
+def main() -> None:
+    """A dry run for the Ascend NPU, on any machine. Not affiliated with Huawei."""

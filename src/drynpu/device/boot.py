@@ -1,0 +1,28 @@
+"""Brings the device up, once, when `torch_npu` is imported."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+import torch
+
+from drynpu.ascend.autocast import POLICIES
+from drynpu.device import core, missing, patches, recurrent
+from drynpu.errors import DrynpuError
+
+
+def boot(npu_module: ModuleType) -> None:
+    taken_by = torch._C._get_privateuse1_backend_name()
+    if taken_by != "privateuseone":
+        raise DrynpuError(
+            f"torch has room for one out-of-tree device, and {taken_by!r} has taken it. "
+            "Do not import that backend, and set TORCH_DEVICE_BACKEND_AUTOLOAD=0 if it loads by itself."
+        )
+    settings = core.settings()
+    # Before the rename: torch asks the hooks whether there is an accelerator as soon as it has a name.
+    core.call("install", settings.devices, settings.memory)
+    for operator, policy in POLICIES.items():
+        core.call("register_autocast", operator, policy)
+    patches.apply(npu_module)
+    recurrent.register()
+    missing.explain_missing_modules()

@@ -1,0 +1,53 @@
+"""Names that the vendor's package has and the overlay lacks fail with a message that says so."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+from drynpu.ascend.names import is_vendor_module, is_vendor_name
+
+
+def _message(name: str) -> str:
+    return f"{name} exists in the vendor's torch_npu, but is not implemented in drynpu."
+
+
+def attribute_hook(module: str) -> Callable[[str], Any]:
+    """The `__getattr__` of an overlay module."""
+
+    def refuse(attribute: str) -> NoReturn:
+        if not attribute.startswith("__") and is_vendor_name(f"{module}.{attribute}"):
+            raise AttributeError(_message(f"{module}.{attribute}"))
+        raise AttributeError(f"module {module!r} has no attribute {attribute!r}")
+
+    return refuse
+
+
+def refusing(name: str) -> Callable[..., NoReturn]:
+    """A function that has to be importable, and raises when it is called."""
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(_message(name))
+
+    refuse.__name__ = refuse.__qualname__ = name.rpartition(".")[2]
+    return refuse
+
+
+class _MissingModules(MetaPathFinder, Loader):
+    """Asked last. `from torch_npu import name` ends here too, having dropped the AttributeError's text."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name.startswith("torch_npu.") and is_vendor_name(name) else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        # Without `name=`, or the import system would take it for its own error and replace the text.
+        raise (ModuleNotFoundError if is_vendor_module(name) else ImportError)(_message(name))
+
+
+def explain_missing_modules() -> None:
+    sys.meta_path.append(_MissingModules())

@@ -1,0 +1,156 @@
+#include "allocator.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <pthread.h>
+
+#include "host_memory.h"
+#include "torch_compat.h"
+
+namespace drynpu {
+namespace {
+
+// A CPU kernel's scratch space is not the card's, so it is not charged. A request this large is taken for
+// an output, and refused before it is computed.
+constexpr size_t kCheckBeforeComputingFrom = size_t{1} << 30;
+
+// Never destroyed: tensors outlive static destructors.
+Ledger* const ledgers = new Ledger[kMaxCards];
+c10::Allocator* stock_cpu_allocator = nullptr;
+thread_local const c10::DeviceIndex* working_for = nullptr;
+
+struct Allocation {
+  c10::DataPtr host;
+  Ledger::Block* block;
+  c10::DeviceIndex card;
+};
+
+void release(void* context) {
+  const std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
+  ledgers[allocation->card].refund(allocation->block);
+}
+
+class CardAllocator final : public DeviceAllocatorBase {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    return allocate_on(checked_card(-1), bytes);
+  }
+  void copy_data(void* target, const void* source, size_t bytes) const override {
+    default_copy_data(target, source, bytes);
+  }
+#if DRYNPU_HAS_DEVICE_ALLOCATOR
+  bool initialized() override {
+    return cards_initialized();
+  }
+  void emptyCache(c10::MempoolId_t) override {
+    empty_caches();
+  }
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  Ledger::Stats getDeviceStats(c10::DeviceIndex card) override {
+    return ledger(card).stats();
+  }
+  void resetAccumulatedStats(c10::DeviceIndex card) override {
+    ledger(card).reset_totals();
+  }
+  void resetPeakStats(c10::DeviceIndex card) override {
+    ledger(card).reset_peaks();
+  }
+  // Overrides from torch 2.10 on.
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex card) {
+    const size_t capacity = ledger(card).capacity();
+    return {capacity - ledger(card).stats().reserved_bytes[0].current, capacity};
+  }
+#endif
+};
+
+// torch's CPU allocator, with a check in front while a kernel works for a card.
+class CheckedCpuAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    if (!working_for || *working_for < 0) {
+      return stock_cpu_allocator->allocate(bytes);
+    }
+    if (bytes >= kCheckBeforeComputingFrom) {
+      ledger(*working_for).require_room(bytes);
+    }
+    if (host_can_hold(bytes)) {
+      try {
+        return stock_cpu_allocator->allocate(bytes);
+      } catch (const c10::Error&) {
+        // Reported below, as the host's.
+      }
+    }
+    ledger(*working_for).require_room(bytes);
+    host_out_of_memory(bytes);
+  }
+  c10::DeleterFnPtr raw_deleter() const override {
+    return stock_cpu_allocator->raw_deleter();
+  }
+  bool is_simple_data_ptr(const c10::DataPtr& data) const override {
+    return stock_cpu_allocator->is_simple_data_ptr(data);
+  }
+  void copy_data(void* target, const void* source, size_t bytes) const override {
+    default_copy_data(target, source, bytes);
+  }
+};
+
+template <void (std::mutex::*action)()>
+void on_every_ledger() {
+  for (int card = 0; card < kMaxCards; ++card) {
+    (ledgers[card].mutex().*action)();
+  }
+}
+
+} // namespace
+
+void install_allocator(size_t card_capacity) {
+  for (c10::DeviceIndex card = 0; card < kMaxCards; ++card) {
+    ledgers[card].open(card, card_capacity);
+  }
+  // A forked child frees the tensors that it inherited, so it must not inherit a held lock.
+  constexpr auto unlock = on_every_ledger<&std::mutex::unlock>;
+  pthread_atfork(on_every_ledger<&std::mutex::lock>, unlock, unlock);
+  c10::SetAllocator(kNpu, card_allocator());
+  stock_cpu_allocator = c10::GetCPUAllocator();
+  c10::SetCPUAllocator(new CheckedCpuAllocator);
+}
+
+c10::Allocator* card_allocator() {
+  static auto* const allocator = new CardAllocator;
+  return allocator;
+}
+
+Ledger& ledger(c10::DeviceIndex card) {
+  return ledgers[checked_card(card)];
+}
+
+void empty_caches() {
+  for (int card = 0; card < kMaxCards; ++card) {
+    ledgers[card].empty_cache();
+  }
+  trim_host_heap();
+}
+
+c10::DataPtr allocate_on(c10::DeviceIndex card, size_t bytes) {
+  if (bytes >= kCheckBeforeComputingFrom) {
+    ledger(card).require_room(bytes);
+  }
+  c10::DataPtr host = reserve_host_memory(*stock_cpu_allocator, bytes);
+  return adopt(host, bytes, card);
+}
+
+c10::DataPtr adopt(c10::DataPtr& host, size_t bytes, c10::DeviceIndex card) {
+  if (bytes == 0) {
+    return {nullptr, c10::Device(kNpu, card)};
+  }
+  Ledger::Block* block = ledgers[card].charge(bytes, current_stream(card));
+  void* data = host.get();
+  return {data, new Allocation{std::move(host), block, card}, release, c10::Device(kNpu, card)};
+}
+
+WorkingFor::WorkingFor(const c10::DeviceIndex& card) : outer_(std::exchange(working_for, &card)) {}
+
+WorkingFor::~WorkingFor() {
+  working_for = outer_;
+}
+
+} // namespace drynpu

@@ -1,0 +1,30 @@
+// Card memory: host memory, entered in a card's ledger for as long as it lives.
+#pragma once
+
+#include "cards.h"
+#include "ledger.h"
+
+namespace drynpu {
+
+void install_allocator(size_t card_capacity);
+c10::Allocator* card_allocator();
+Ledger& ledger(c10::DeviceIndex card);
+void empty_caches();
+
+c10::DataPtr allocate_on(c10::DeviceIndex card, size_t bytes);
+
+// Moves memory that a CPU kernel allocated onto a card, without a copy. `host` is untouched if the card is full.
+c10::DataPtr adopt(c10::DataPtr& host, size_t bytes, c10::DeviceIndex card);
+
+// Marks this thread's CPU allocations as made for a card, so that one too large fails with the right error.
+class WorkingFor {
+ public:
+  explicit WorkingFor(const c10::DeviceIndex& card);
+  ~WorkingFor();
+  WorkingFor(const WorkingFor&) = delete;
+
+ private:
+  const c10::DeviceIndex* outer_;
+};
+
+} // namespace drynpu

@@ -1,0 +1,43 @@
+// The one kernel behind nearly every operator: it runs the CPU's kernel on the same memory.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <mutex>
+
+#include "host_call.h"
+
+namespace drynpu {
+
+// What an operator's schema says about its arguments, worked out once.
+struct Plan {
+  enum class Kind : uint8_t { kTensor, kTensorList, kGenerator, kDevice };
+  struct Argument {
+    size_t position;
+    Kind kind;
+    Parameter parameter;
+  };
+
+  explicit Plan(const c10::FunctionSchema& schema);
+
+  const char* name;
+  size_t argument_count;
+  size_t result_count;
+  std::vector<Argument> arguments;
+};
+
+class BoxedKernel final : public c10::OperatorKernel {
+ public:
+  explicit BoxedKernel(c10::DispatchKey host_key) : host_key_(host_key) {}
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, c10::Stack* stack);
+
+ private:
+  const c10::DispatchKeySet host_key_;
+  std::once_flag planned_;
+  std::optional<Plan> plan_;
+};
+
+// For operators that are defined later, such as a library's own.
+void boxed_fallback(const c10::OperatorHandle& op, c10::Stack* stack);
+
+} // namespace drynpu

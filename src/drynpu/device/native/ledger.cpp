@@ -1,0 +1,319 @@
+#include "ledger.h"
+
+#include <tuple>
+
+#include "notice.h"
+#include "torch_compat.h"
+
+namespace drynpu {
+namespace {
+
+constexpr size_t kMiB = 1 << 20;
+constexpr size_t kPadding = 32;
+constexpr size_t kBlockUnit = 512;
+constexpr size_t kLargestSmallBlock = kMiB;
+constexpr size_t kSmallSegment = 2 * kMiB;
+constexpr size_t kMediumSegment = 20 * kMiB;
+constexpr size_t kOwnSegmentFrom = 10 * kMiB;
+constexpr size_t kExbibyte = size_t{1} << 60;
+
+size_t round_up(size_t size, size_t unit) {
+  return (size + unit - 1) / unit * unit;
+}
+
+size_t block_size(size_t bytes) {
+  TORCH_CHECK_WITH(OutOfMemoryError, bytes < kExbibyte, "NPU out of memory. Tried to allocate more than 1EB memory.");
+  return round_up(bytes + kPadding, kBlockUnit);
+}
+
+bool is_small(size_t size) {
+  return size <= kLargestSmallBlock;
+}
+
+size_t segment_size(size_t size) {
+  if (is_small(size)) {
+    return kSmallSegment;
+  }
+  return size < kOwnSegmentFrom ? kMediumSegment : round_up(size, 2 * kMiB);
+}
+
+size_t pool_index(bool small) {
+  return small ? 1 : 2;
+}
+
+void adjust(Stat& stat, int64_t change) {
+  change >= 0 ? stat.increase(change) : stat.decrease(-change);
+}
+
+void adjust(StatArray& stats, bool small, int64_t change) {
+  adjust(stats[0], change);
+  adjust(stats[pool_index(small)], change);
+}
+
+void for_each_stat(Ledger::Stats& stats, void (Stat::*action)()) {
+  for (StatArray* array :
+       {&stats.allocation, &stats.segment, &stats.inactive_split, &stats.allocated_bytes, &stats.reserved_bytes,
+        &stats.inactive_split_bytes, &stats.requested_bytes}) {
+    for (Stat& stat : *array) {
+      (stat.*action)();
+    }
+  }
+  (stats.oversize_allocations.*action)();
+  (stats.oversize_segments.*action)();
+}
+
+} // namespace
+
+bool Ledger::BestFit::operator()(const Block* left, const Block* right) const {
+  return std::tie(left->stream, left->size, left->address) < std::tie(right->stream, right->size, right->address);
+}
+
+void Ledger::open(c10::DeviceIndex card, size_t capacity) {
+  card_ = card;
+  capacity_ = capacity;
+}
+
+void Ledger::configure(bool expandable_segments, size_t max_split_size) {
+  std::lock_guard lock(mutex_);
+  if (stats_.reserved_bytes[0].current == 0) {
+    expandable_ = expandable_segments;
+  }
+  max_split_size_ = max_split_size;
+}
+
+void Ledger::set_fraction(double fraction) {
+  std::lock_guard lock(mutex_);
+  allowed_ = fraction < 1 ? static_cast<size_t>(fraction * static_cast<double>(capacity_)) : kUnlimited;
+}
+
+Ledger::Block* Ledger::charge(size_t bytes, c10::StreamId stream) {
+  static std::once_flag first_use;
+  std::call_once(first_use, notice, "This chip's allocator adds 32 bytes of padding to every request.");
+  const size_t size = block_size(bytes);
+  std::lock_guard lock(mutex_);
+  Block* block = nullptr;
+  if (expandable_) {
+    grow_mapping(size);
+    block = new Block{.stream = stream, .size = size, .small = is_small(size)};
+  } else {
+    block = take_cached(size, stream);
+    block = block ? block : reserve_segment(size, stream);
+    split(block, size);
+    count_splits(block->small);
+  }
+  block->in_use = true;
+  block->requested = bytes;
+  count_use(*block, +1);
+  return block;
+}
+
+void Ledger::refund(Block* block) {
+  std::lock_guard lock(mutex_);
+  count_use(*block, -1);
+  if (expandable_) {
+    delete block;
+    return;
+  }
+  block->in_use = false;
+  if (block->next && !block->next->in_use) {
+    uncache(block->next);
+    absorb_next(block);
+  }
+  if (block->previous && !block->previous->in_use) {
+    block = block->previous;
+    uncache(block);
+    absorb_next(block);
+  }
+  cache(block);
+  count_splits(block->small);
+}
+
+void Ledger::require_room(size_t bytes) {
+  const size_t size = block_size(bytes);
+  std::lock_guard lock(mutex_);
+  if (stats_.allocated_bytes[0].current + size > std::min(capacity_, allowed_)) {
+    release_cached();
+    out_of_memory(segment_size(size));
+  }
+}
+
+void Ledger::empty_cache() {
+  std::lock_guard lock(mutex_);
+  release_cached();
+}
+
+Ledger::Stats Ledger::stats() {
+  std::lock_guard lock(mutex_);
+  Stats stats = stats_;
+  // No stream is ever behind, so a block is active exactly while it is allocated.
+  stats.active = stats.allocation;
+  stats.active_bytes = stats.allocated_bytes;
+  stats.max_split_size = static_cast<int64_t>(max_split_size_);
+  return stats;
+}
+
+void Ledger::reset_peaks() {
+  std::lock_guard lock(mutex_);
+  for_each_stat(stats_, &Stat::reset_peak);
+}
+
+void Ledger::reset_totals() {
+  std::lock_guard lock(mutex_);
+  for_each_stat(stats_, &Stat::reset_accumulated);
+  stats_.num_alloc_retries = stats_.num_ooms = stats_.num_device_alloc = stats_.num_device_free = 0;
+}
+
+Ledger::Block* Ledger::take_cached(size_t size, c10::StreamId stream) {
+  Pool& pool = pools_[is_small(size)];
+  Block wanted{.stream = stream, .size = size};
+  const auto found = pool.lower_bound(&wanted);
+  if (found == pool.end() || (*found)->stream != stream) {
+    return nullptr;
+  }
+  Block* block = *found;
+  // A block above max_split_size is never split, so it only serves requests of about its size.
+  if (block->size >= max_split_size_ && (size < max_split_size_ || block->size >= size + kMediumSegment)) {
+    return nullptr;
+  }
+  uncache(block);
+  return block;
+}
+
+Ledger::Block* Ledger::reserve_segment(size_t size, c10::StreamId stream) {
+  const size_t wanted = segment_size(size);
+  if (!fits(wanted)) {
+    ++stats_.num_alloc_retries;
+    release_cached();
+    if (!fits(wanted)) {
+      out_of_memory(wanted);
+    }
+  }
+  count_segment(is_small(size), wanted, +1);
+  next_address_ += wanted;
+  return new Block{.stream = stream, .size = wanted, .address = next_address_ - wanted, .small = is_small(size)};
+}
+
+void Ledger::split(Block* block, size_t size) {
+  const size_t rest = block->size - size;
+  if (block->small ? rest < kBlockUnit : rest <= kLargestSmallBlock || size >= max_split_size_) {
+    return;
+  }
+  auto* tail = new Block{
+      .stream = block->stream, .size = rest, .address = block->address + size, .small = block->small,
+      .previous = block, .next = block->next};
+  if (tail->next) {
+    tail->next->previous = tail;
+  }
+  block->next = tail;
+  block->size = size;
+  cache(tail);
+}
+
+void Ledger::absorb_next(Block* block) {
+  Block* next = block->next;
+  block->size += next->size;
+  block->next = next->next;
+  if (block->next) {
+    block->next->previous = block;
+  }
+  delete next;
+}
+
+// Expandable segments are modelled at their best: whole pages are mapped on demand and nothing fragments.
+void Ledger::grow_mapping(size_t size) {
+  const bool small = is_small(size);
+  const auto shortfall = [&] {
+    const size_t needed = stats_.allocated_bytes[pool_index(small)].current + size;
+    const size_t mapped = stats_.reserved_bytes[pool_index(small)].current;
+    return needed > mapped ? round_up(needed - mapped, small ? kSmallSegment : kMediumSegment) : 0;
+  };
+  if (shortfall() && !fits(shortfall())) {
+    ++stats_.num_alloc_retries;
+    release_cached();
+    if (!fits(shortfall())) {
+      out_of_memory(segment_size(size));
+    }
+  }
+  adjust(stats_.reserved_bytes, small, shortfall());
+}
+
+void Ledger::cache(Block* block) {
+  Pool& pool = pools_[block->small];
+  if (spare_node_) { // saves a malloc on nearly every operator
+    spare_node_.value() = block;
+    block->place = pool.insert(std::move(spare_node_)).position;
+  } else {
+    block->place = pool.insert(block).first;
+  }
+  if (block->previous || block->next) {
+    split_blocks_ += 1;
+    split_bytes_ += block->size;
+  }
+}
+
+void Ledger::uncache(Block* block) {
+  spare_node_ = pools_[block->small].extract(block->place);
+  if (block->previous || block->next) {
+    split_blocks_ -= 1;
+    split_bytes_ -= block->size;
+  }
+}
+
+void Ledger::release_cached() {
+  for (const bool small : {false, true}) {
+    if (expandable_) {
+      const int64_t kept =
+          round_up(stats_.allocated_bytes[pool_index(small)].current, small ? kSmallSegment : kMediumSegment);
+      adjust(stats_.reserved_bytes, small, kept - stats_.reserved_bytes[pool_index(small)].current);
+    }
+    std::erase_if(pools_[small], [&](Block* block) {
+      if (block->previous || block->next) {
+        return false;
+      }
+      count_segment(small, block->size, -1);
+      delete block;
+      return true;
+    });
+  }
+}
+
+void Ledger::count_use(const Block& block, int sign) {
+  adjust(stats_.allocation, block.small, sign);
+  adjust(stats_.allocated_bytes, block.small, sign * static_cast<int64_t>(block.size));
+  adjust(stats_.requested_bytes, block.small, sign * static_cast<int64_t>(block.requested));
+  if (block.size >= max_split_size_) {
+    adjust(stats_.oversize_allocations, sign);
+  }
+}
+
+void Ledger::count_splits(bool small) {
+  adjust(stats_.inactive_split, small, std::exchange(split_blocks_, 0));
+  adjust(stats_.inactive_split_bytes, small, std::exchange(split_bytes_, 0));
+}
+
+void Ledger::count_segment(bool small, size_t size, int sign) {
+  adjust(stats_.segment, small, sign);
+  adjust(stats_.reserved_bytes, small, sign * static_cast<int64_t>(size));
+  ++(sign > 0 ? stats_.num_device_alloc : stats_.num_device_free);
+  if (size >= max_split_size_) {
+    adjust(stats_.oversize_segments, sign);
+  }
+}
+
+bool Ledger::fits(size_t more) const {
+  return stats_.reserved_bytes[0].current + more <= std::min(capacity_, allowed_);
+}
+
+void Ledger::out_of_memory(size_t wanted) {
+  ++stats_.num_ooms;
+  const std::string allocated = format_size(stats_.allocated_bytes[0].current);
+  const size_t reserved = stats_.reserved_bytes[0].current;
+  TORCH_CHECK_WITH(
+      OutOfMemoryError, false, "NPU out of memory. Tried to allocate ", format_size(wanted), " (NPU ", int(card_), "; ",
+      format_size(capacity_), " total capacity; ", allocated, " already allocated; ", allocated, " current active; ",
+      format_size(capacity_ - reserved), " free; ", allowed_ == kUnlimited ? "" : format_size(allowed_) + " allowed; ",
+      format_size(reserved), " reserved in total by PyTorch). Where far more is reserved than allocated, ",
+      "the cache is fragmented: set max_split_size_mb in PYTORCH_NPU_ALLOC_CONF.");
+}
+
+} // namespace drynpu

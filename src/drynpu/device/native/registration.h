@@ -1,0 +1,8 @@
+#pragma once
+
+namespace drynpu {
+
+// Gives every operator its npu kernel.
+void register_operators();
+
+} // namespace drynpu

@@ -1,0 +1,1 @@
+"""`torch.npu`, one topic a module, with the vendor's signatures."""

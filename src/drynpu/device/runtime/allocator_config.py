@@ -1,0 +1,51 @@
+"""`PYTORCH_NPU_ALLOC_CONF`: the allocator's options, and the cap on each card's memory."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+from drynpu.device import core
+from drynpu.errors import say
+
+_VARIABLE = "PYTORCH_NPU_ALLOC_CONF"
+_MEDIUM_SEGMENT_MIB = 20
+
+fractions: dict[int, float] = {}
+
+
+def set_fraction(card: int, fraction: float) -> None:
+    core.call("set_memory_fraction", card, fraction)
+    fractions[card] = fraction
+
+
+def apply_from_environment(cards: Iterable[int]) -> None:
+    options = _parse(os.environ.get(_VARIABLE, ""))
+    expandable = options.pop("expandable_segments", "False")
+    if expandable not in ("True", "False"):
+        raise ValueError(f"{_VARIABLE}: expandable_segments takes True or False, not {expandable!r}")
+    max_split = _take_number(options, "max_split_size_mb", _MEDIUM_SEGMENT_MIB, 2**40)
+    fraction = _take_number(options, "per_process_memory_fraction", 0, 1)
+    for card in cards:
+        core.call("configure_allocator", card, expandable == "True", -1 if max_split is None else int(max_split * 2**20))
+        if fraction is not None:
+            set_fraction(card, fraction)
+    if options:
+        say(f"{_VARIABLE}: not modelled, so memory statistics may differ from the card's: {', '.join(options)}")
+
+
+def _parse(text: str) -> dict[str, str]:
+    # A value in brackets is a list, with commas of its own.
+    items = re.findall(r"(?:\[[^\]]*\]|[^,])+", re.sub(r"\s", "", text))
+    if malformed := next((item for item in items if ":" not in item), None):
+        raise ValueError(f"{_VARIABLE}: {malformed!r} is not of the form option:value")
+    return dict(item.split(":", 1) for item in items)
+
+
+def _take_number(options: dict[str, str], name: str, lowest: int, highest: int) -> float | None:
+    if (text := options.pop(name, None)) is None:
+        return None
+    if not (re.fullmatch(r"\d+\.?\d*|\.\d+", text) and lowest <= float(text) <= highest):
+        raise ValueError(f"{_VARIABLE}: {name} takes a number from {lowest} to {highest}, not {text!r}")
+    return float(text)

@@ -1,0 +1,88 @@
+"""Lazy initialisation, and what a fork does to it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from multiprocessing.util import register_after_fork
+
+import torch
+
+from drynpu.device import core
+from drynpu.device.runtime import allocator_config
+
+
+class _State:
+    def __init__(self) -> None:
+        self.initialized = False
+        self.initializing = False
+        self.in_bad_fork = False
+        self.lock = threading.RLock()
+        self.queued: list[Callable[[], object]] = []
+        self.default_generators: tuple[torch.Generator, ...] = ()
+
+    def after_fork(self) -> None:
+        self.lock = threading.RLock()
+        if self.initialized:
+            self.initialized, self.in_bad_fork = False, True
+            core.call("require_lazy_init")
+
+
+state = _State()
+# multiprocessing's hook, as on the card: a bare os.fork() goes unnoticed.
+register_after_fork(state, _State.after_fork)
+
+
+def is_initialized() -> bool:
+    return state.initialized
+
+
+def init() -> None:
+    _lazy_init()
+
+
+def _is_in_bad_fork() -> bool:
+    return state.in_bad_fork
+
+
+def _lazy_call(cb: Callable[[], object]) -> None:
+    """Run `cb` now if the device is initialised, or else when it is."""
+    with state.lock:
+        if not state.initialized:
+            state.queued.append(cb)
+            return
+    cb()
+
+
+def _lazy_init() -> None:
+    if state.initialized:
+        return
+    with state.lock:
+        if state.initialized or state.initializing:
+            return
+        if state.in_bad_fork:
+            raise RuntimeError(
+                "Cannot re-initialize NPU in forked subprocess. Start the process with the 'spawn' method, "
+                "or fork before the first use of the device."
+            )
+        state.initializing = True
+        try:
+            _initialize()
+            state.initialized = True
+        finally:
+            state.initializing = False
+            if not state.initialized:
+                core.call("require_lazy_init")
+
+
+def _initialize() -> None:
+    core.call("initialize")
+    if not state.default_generators:
+        cards = range(*core.ask("card_count"))
+        allocator_config.apply_from_environment(cards)
+        state.default_generators = tuple(torch.Generator(f"npu:{card}") for card in cards)
+        for generator in state.default_generators:
+            generator.seed()
+            core.call("set_default_generator", generator._cdata)  # type: ignore[attr-defined]
+    while state.queued:
+        state.queued.pop(0)()

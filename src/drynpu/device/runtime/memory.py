@@ -1,0 +1,191 @@
+"""The caching allocator's statistics and controls."""
+
+from __future__ import annotations
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from drynpu.device import core
+from drynpu.device.runtime import allocator_config, streams
+from drynpu.device.runtime.devices import DeviceLike, _get_device_index, checked_index
+from drynpu.device.runtime.lifecycle import _lazy_init, is_initialized
+
+# In the order that native/api.cpp writes them.
+_POOLED = (
+    *("allocation", "segment", "active", "inactive_split"),
+    *("allocated_bytes", "reserved_bytes", "active_bytes", "inactive_split_bytes", "requested_bytes"),
+)
+_POOLS = ("all", "small_pool", "large_pool")
+_FIELDS = ("current", "peak", "allocated", "freed")
+_UNPOOLED = ("oversize_allocations", "oversize_segments")
+_COUNTERS = (
+    *("num_alloc_retries", "num_ooms", "max_split_size"),
+    *("num_sync_all_streams", "num_device_alloc", "num_device_free"),
+)
+_VALUE_COUNT = (len(_POOLED) * len(_POOLS) + len(_UNPOOLED)) * len(_FIELDS) + len(_COUNTERS)
+
+_raw_allocations: dict[int, torch.UntypedStorage] = {}
+
+
+def _card(device: DeviceLike) -> int:
+    return _get_device_index(device, optional=True)
+
+
+def memory_stats_as_nested_dict(device: DeviceLike = None) -> dict[str, Any]:
+    if not is_initialized():
+        return {}
+    values = iter(core.ask("memory_stats", _card(device), count=_VALUE_COUNT))
+
+    def stat() -> dict[str, int]:
+        return {field: next(values) for field in _FIELDS}
+
+    return {
+        **{name: {pool: stat() for pool in _POOLS} for name in _POOLED},
+        **{name: stat() for name in _UNPOOLED},
+        **{name: next(values) for name in _COUNTERS},
+        "num_oom_rejections": 0,  # counts an allocator option that is not modelled
+    }
+
+
+def _flatten(stats: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
+    for name, value in stats.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def memory_stats(device: DeviceLike = None) -> OrderedDict[str, int]:
+    return OrderedDict(sorted(_flatten(memory_stats_as_nested_dict(device))))
+
+
+def _total(device: DeviceLike, name: str, field: str) -> int:
+    stats = memory_stats_as_nested_dict(device)
+    return int(stats[name]["all"][field]) if stats else 0
+
+
+def memory_allocated(device: DeviceLike = None) -> int:
+    return _total(device, "allocated_bytes", "current")
+
+
+def max_memory_allocated(device: DeviceLike = None) -> int:
+    return _total(device, "allocated_bytes", "peak")
+
+
+def memory_reserved(device: DeviceLike = None) -> int:
+    return _total(device, "reserved_bytes", "current")
+
+
+def max_memory_reserved(device: DeviceLike = None) -> int:
+    return _total(device, "reserved_bytes", "peak")
+
+
+def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
+    card = checked_index(device)
+    _lazy_init()
+    return core.settings().memory - memory_reserved(card), core.settings().memory
+
+
+def reset_peak_memory_stats(device: DeviceLike = None) -> None:
+    core.call("reset_peaks", _card(device))
+
+
+def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
+    core.call("reset_totals", _card(device))
+
+
+def empty_cache() -> None:
+    if is_initialized():
+        core.call("empty_cache")
+
+
+def get_allocator_backend() -> str:
+    return "native"
+
+
+def get_per_process_memory_fraction(device: DeviceLike = None) -> float:
+    _lazy_init()
+    return allocator_config.fractions.get(checked_index(device), 1.0)
+
+
+def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) -> None:
+    _lazy_init()
+    if not isinstance(fraction, float):
+        raise TypeError(f"Invalid type for fraction argument: a float is needed, not {type(fraction).__name__}")
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"Invalid fraction value: {fraction} is not between 0 and 1")
+    allocator_config.set_fraction(_card(device), fraction)
+
+
+def caching_allocator_alloc(size: int, device: DeviceLike = None, stream: streams.Stream | int | None = None) -> int:
+    if not isinstance(stream, streams.Stream | int | None):
+        raise TypeError(f"Invalid type for stream argument: a Stream or its handle is needed, not {type(stream)}")
+    card = _card(device)
+    with streams.stream(streams.from_handle(stream) if isinstance(stream, int) else stream):
+        storage = torch.empty(size, dtype=torch.uint8, device=f"npu:{card}").untyped_storage()
+    if size:
+        _raw_allocations[storage.data_ptr()] = storage
+    return storage.data_ptr()
+
+
+def caching_allocator_delete(mem_ptr: int) -> None:
+    if mem_ptr and _raw_allocations.pop(mem_ptr, None) is None:
+        raise RuntimeError(f"invalid device pointer: {mem_ptr:#x}")
+
+
+def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
+    _lazy_init()
+    stats = memory_stats_as_nested_dict(device)
+    rows = {
+        "allocated_bytes": "Allocated memory",
+        "active_bytes": "Active memory",
+        "reserved_bytes": "NPU reserved memory",
+        "inactive_split_bytes": "Non-releasable memory",
+        "allocation": "Allocations",
+        "active": "Active allocs",
+        "segment": "NPU reserved segments",
+        "inactive_split": "Non-releasable allocs",
+    }
+
+    def line(title: str, cells: list[str]) -> str:
+        return f"| {title:22} | " + " | ".join(f"{cell:>12}" for cell in cells) + " |"
+
+    lines = [
+        f"PyTorch NPU memory summary, device ID {_card(device)}",
+        f"NPU OOMs: {stats['num_ooms']}, npuMalloc retries: {stats['num_alloc_retries']}",
+        line("Metric", ["Cur Usage", "Peak Usage", "Tot Alloc", "Tot Freed"]),
+    ]
+    for name, title in rows.items():
+        for pool in ("all",) if abbreviated else _POOLS:
+            values = stats[name][pool].values()
+            cells = [f"{value / 1024:.0f} KB" if name.endswith("bytes") else str(value) for value in values]
+            lines.append(line(title if pool == "all" else f"  from {pool.replace('_', ' ')}", cells))
+    return "\n".join(lines) + "\n"
+
+
+def _deprecated(old: str, new: str) -> None:
+    warnings.warn(f"torch_npu.npu.{old} is deprecated: it calls {new}.", DeprecationWarning, stacklevel=3)
+
+
+def reset_max_memory_allocated(device: DeviceLike = None) -> None:
+    _deprecated("reset_max_memory_allocated", "reset_peak_memory_stats")
+    reset_peak_memory_stats(device)
+
+
+def reset_max_memory_cached(device: DeviceLike = None) -> None:
+    _deprecated("reset_max_memory_cached", "reset_peak_memory_stats")
+    reset_peak_memory_stats(device)
+
+
+def memory_cached(device: DeviceLike = None) -> int:
+    _deprecated("memory_cached", "memory_reserved")
+    return memory_reserved(device)
+
+
+def max_memory_cached(device: DeviceLike = None) -> int:
+    _deprecated("max_memory_cached", "max_memory_reserved")
+    return max_memory_reserved(device)

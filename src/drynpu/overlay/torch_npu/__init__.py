@@ -1,0 +1,16 @@
+"""drynpu's stand-in for the vendor's torch_npu. It only re-exports; the code lives in `drynpu.device`."""
+
+import _drynpu_overlay
+
+_drynpu_overlay.import_drynpu()
+
+from drynpu.device import boot as _boot
+from drynpu.device import missing as _missing
+from drynpu.device.patches import UNSUPPORTED_DTYPES as unsupported_dtype
+from torch_npu import npu, utils
+from torch_npu.version import __version__
+
+npu_fusion_attention = _missing.refusing("torch_npu.npu_fusion_attention")
+__getattr__ = _missing.attribute_hook(__name__)
+
+_boot.boot(npu)

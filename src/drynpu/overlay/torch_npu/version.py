@@ -1,0 +1,1 @@
+from drynpu.ascend import TORCH_NPU_VERSION as __version__

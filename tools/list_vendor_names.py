@@ -1,0 +1,58 @@
+"""Writes src/drynpu/ascend/names.txt from checkouts of the vendor's two repositories.
+
+python tools/list_vendor_names.py PYTORCH_CHECKOUT OP_PLUGIN_CHECKOUT
+"""
+
+import ast
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+TARGET = Path(__file__).parents[1] / "src/drynpu/ascend/names.txt"
+HEADER = "# Names in Ascend/pytorch and Ascend/op-plugin; a module ends in a slash. See tools/list_vendor_names.py.\n"
+
+
+def python_names(checkout: Path) -> Iterator[str]:
+    for path in (checkout / "torch_npu").rglob("*.py"):
+        parts = path.relative_to(checkout).with_suffix("").parts
+        parts = parts[:-1] if parts[-1] == "__init__" else parts
+        if "csrc" in parts or (len(parts) > 3 and parts[1] in ("_inductor", "profiler")):
+            continue
+        module = ".".join(parts)
+        yield f"{module}/"
+        if parts[1:2] in ((), ("npu",)) and len(parts) <= 3:
+            yield from (f"{module}.{name}" for name in defined_names(path))
+
+
+def defined_names(path: Path) -> Iterator[str]:
+    for node in ast.parse(path.read_bytes()).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("__"):
+            yield node.name
+        elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+            yield from ast.literal_eval(node.value)
+
+
+def operator_names(schemas: Path) -> Iterator[str]:
+    custom = re.search(r"^custom:.*?(?=^(?!custom)\w+:|\Z)", schemas.read_text(encoding="utf-8"), re.M | re.S)
+    assert custom
+    return (f"torch_npu.{name}" for name in re.findall(r"- func: (\w+)", custom[0]))
+
+
+def main(pytorch: Path, op_plugin: Path) -> None:
+    signatures = json.loads((pytorch / "test/torch_npu_schema.json").read_bytes())
+    dtypes = (pytorch / "torch_npu/csrc/custom_dtype/Init.cpp").read_text(encoding="utf-8")
+    names = {
+        *("torch_npu._C/", "torch_npu.op_plugin/", "torch_npu.version/", "torch_npu.Format"),
+        *python_names(pytorch),
+        *(name for name in signatures if re.fullmatch(r"torch_npu(\.[a-z_]\w*)*\.\w+", name)),
+        *(f"torch_npu.{name}" for name in re.findall(r'\.value\("(\w+)"', dtypes)),
+        *operator_names(pytorch / "torch_npu/csrc/aten/npu_native_functions.yaml"),
+        *operator_names(op_plugin / "op_plugin/config/op_plugin_functions.yaml"),
+    }
+    TARGET.write_text(HEADER + "\n".join(sorted(names)) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
