@@ -47,7 +47,7 @@ def main(pytorch: Path, op_plugin: Path) -> None:
         *("torch_npu._C/", "torch_npu.op_plugin/", "torch_npu.version/", "torch_npu.Format"),
         *python_names(pytorch),
         *(name for name in signatures if re.fullmatch(r"torch_npu(\.[a-z_]\w*)*\.\w+", name)),
-        *(f"torch_npu.{name}" for name in re.findall(r'\.value\("(\w+)"', dtypes)),
+        *(f"torch_npu.{name}" for name in re.findall(r'(?:\.value|_static)\(\s*"(\w+)"', dtypes)),
         *operator_names(pytorch / "torch_npu/csrc/aten/npu_native_functions.yaml"),
         *operator_names(op_plugin / "op_plugin/config/op_plugin_functions.yaml"),
     }

@@ -30,8 +30,7 @@ _FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hid
 _LOCK_PATIENCE_SECONDS = 180
 _BUILD_LIMIT_SECONDS = 900
 _COMPILER_CURE = (
-    "Install one that supports C++20 (apt install g++, dnf install gcc-c++, xcode-select --install), "
-    "or name it in CXX."
+    "Install one that supports C++20 (apt install g++, dnf install gcc-c++, xcode-select --install), or name it in CXX."
 )
 
 

@@ -6,6 +6,7 @@ from types import ModuleType
 
 import torch
 
+from drynpu import compat
 from drynpu.ascend.autocast import POLICIES
 from drynpu.device import core, missing, patches, recurrent
 from drynpu.errors import DrynpuError
@@ -23,6 +24,9 @@ def boot(npu_module: ModuleType) -> None:
     core.call("install", settings.devices, settings.memory)
     for operator, policy in POLICIES.items():
         core.call("register_autocast", operator, policy)
+    for dtype_name in ("bf16", "fp16"):
+        if not compat.has_fast_matmul(dtype_name):
+            core.call("widen", dtype_name)
     patches.apply(npu_module)
     recurrent.register()
     missing.explain_missing_modules()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -26,3 +27,19 @@ def apply(npu_module: ModuleType) -> None:
     torch.version.cann = CANN_VERSION  # type: ignore[attr-defined]
     # Old checkpoints name this function, and have to load with weights_only.
     torch.serialization.add_safe_globals([checkpoints._rebuild_npu_tensor])
+    _run_backward_on_the_calling_thread()
+
+
+def _run_backward_on_the_calling_thread() -> None:
+    """As for the CPU, whose arithmetic this is.
+
+    Autograd's device threads ignore later calls to torch.set_num_threads, do not exist for a device that
+    arrives after the first backward, and abort a process that exits while they are still tidying up.
+    """
+    run_backward = torch.autograd._engine_run_backward
+
+    def run_here(*args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return run_backward(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = run_here

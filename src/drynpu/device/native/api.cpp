@@ -8,6 +8,7 @@
 #include "hooks.h"
 #include "notice.h"
 #include "registration.h"
+#include "widening.h"
 
 #define DRYNPU_API extern "C" __attribute__((visibility("default")))
 
@@ -58,6 +59,10 @@ DRYNPU_API const char* drynpu_install(int64_t cards, int64_t capacity) {
 
 DRYNPU_API const char* drynpu_register_autocast(const char* name, int64_t policy) {
   return reporting_errors([&] { register_autocast(name, static_cast<CastPolicy>(policy)); });
+}
+
+DRYNPU_API const char* drynpu_widen(const char* dtype_name) {
+  return reporting_errors([&] { set_widened(std::string_view(dtype_name) == "fp16" ? at::kHalf : at::kBFloat16); });
 }
 
 DRYNPU_API const char* drynpu_initialize() {

@@ -85,9 +85,14 @@ void run(const Plan& plan, const c10::OperatorHandle& op, c10::DispatchKeySet ho
   if (generator) {
     *generator = draw_host_generator(generator->isNone() ? default_generator(call.card()) : generator->toGenerator());
   }
+  const auto narrow_dtype = host_key.has(c10::DispatchKey::Dense) ? widen(plan.matrix_work, values) : std::nullopt;
   op.redispatchBoxed(host_key, &stack);
+  const std::span<c10::IValue> results(stack.end() - plan.result_count, stack.end());
+  if (narrow_dtype) {
+    narrow_results(plan.matrix_work, *narrow_dtype, results);
+  }
   call.write_back();
-  for (c10::IValue& result : std::span(stack.end() - plan.result_count, stack.end())) {
+  for (c10::IValue& result : results) {
     take_result(call, result);
   }
 }
@@ -95,7 +100,10 @@ void run(const Plan& plan, const c10::OperatorHandle& op, c10::DispatchKeySet ho
 } // namespace
 
 Plan::Plan(const c10::FunctionSchema& schema)
-    : name(schema.name().c_str()), argument_count(schema.arguments().size()), result_count(schema.returns().size()) {
+    : name(schema.name().c_str()),
+      argument_count(schema.arguments().size()),
+      result_count(schema.returns().size()),
+      matrix_work(matrix_work_of(schema)) {
   for (size_t position = 0; position < argument_count; ++position) {
     const c10::Argument& argument = schema.arguments()[position];
     const c10::TypePtr& type = argument.type();

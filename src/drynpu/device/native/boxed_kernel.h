@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "host_call.h"
+#include "widening.h"
 
 namespace drynpu {
 
@@ -23,6 +24,7 @@ struct Plan {
   const char* name;
   size_t argument_count;
   size_t result_count;
+  MatrixWork matrix_work;
   std::vector<Argument> arguments;
 };
 

@@ -112,7 +112,35 @@ void fill_sparse(const at::Tensor& target, const at::Tensor& like, const at::Ten
   sparse(target).set_coalesced(source.coalesced());
 }
 
+at::Tensor view_on(c10::Storage storage, DispatchKey key, const at::Tensor& like) {
+  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), DispatchKeySet(key), like.dtype());
+  copy_view_of(like, view);
+  return view;
+}
+
+c10::DataPtr owning_alias(c10::Storage card) {
+  void* data = card.mutable_data();
+  return {data, card.unsafeReleaseStorageImpl(), owned, c10::kCPU};
+}
+
 } // namespace
+
+at::Tensor host_alias(const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.is_privateuseone() && tensor.has_storage(), "Expected a dense npu tensor, not ", tensor.toString());
+  check_memory(*tensor.unsafeGetTensorImpl(), {.name = "tensor"});
+  c10::Storage storage(c10::Storage::use_byte_size_t(), tensor.storage().nbytes(), owning_alias(tensor.storage()));
+  return view_on(std::move(storage), DispatchKey::CPU, tensor);
+}
+
+at::Tensor card_alias(const at::Tensor& tensor, c10::DeviceIndex card) {
+  TORCH_CHECK(tensor.is_cpu() && tensor.has_storage(), "Expected a dense CPU tensor, not ", tensor.toString());
+  const c10::Storage& host = tensor.storage();
+  if (!lender_of(host)) {
+    c10::DataPtr data = adopt(host.mutable_data_ptr(), host.nbytes(), checked_card(card));
+    host.set_data_ptr_noswap(owning_alias(new_storage(std::move(data), host.nbytes(), card_allocator())));
+  }
+  return view_on(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(lender_of(host)), DispatchKey::PrivateUse1, tensor);
+}
 
 struct HostCall::Loan {
   c10::Storage storage = new_storage({nullptr, c10::kCPU}, 0, c10::GetCPUAllocator());
@@ -316,8 +344,8 @@ at::Tensor HostCall::take(at::Tensor result) {
   c10::TensorImpl* impl = result.unsafeGetTensorImpl();
   TORCH_CHECK_NOT_IMPLEMENTED(
       impl->has_storage() && !impl->is_quantized() && !impl->is_nested(), operator_name_,
-      " is not supported on the NPU: its result would be of type ", result.toString(),
-      ", and the device holds dense and sparse COO tensors only.");
+      " is not supported on the NPU: the device holds plain dense and sparse COO tensors only, "
+      "not quantised, nested, compressed or MKLDNN ones.");
   const c10::Storage& storage = impl->unsafe_storage();
   const bool lent = lender_of(storage);
   for (size_t index = first_loan_; index < loans_.used && (lent || writes_); ++index) {
@@ -332,10 +360,7 @@ at::Tensor HostCall::take(at::Tensor result) {
     impl->set_storage_keep_dtype(std::move(moved));
     return result;
   }
-  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(moved), DispatchKeySet(DispatchKey::PrivateUse1), result.dtype());
-  copy_view_of(result, view);
-  return view;
+  return view_on(std::move(moved), DispatchKey::PrivateUse1, result);
 }
 
 at::Tensor HostCall::take_sparse(const at::Tensor& result) {

@@ -25,6 +25,11 @@ struct Parameter {
   bool in_list = false;
 };
 
+// For code that works on the host for longer than one call. The alias keeps the card's memory alive.
+at::Tensor host_alias(const at::Tensor& tensor);
+// A card tensor on a host tensor's memory, which is charged to `card` unless it is a card's already.
+at::Tensor card_alias(const at::Tensor& tensor, c10::DeviceIndex card);
+
 class HostCall {
  public:
   explicit HostCall(const char* operator_name);

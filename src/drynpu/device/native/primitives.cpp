@@ -59,6 +59,20 @@ at::Tensor lazy_clone(const at::Tensor& self) {
   return self.clone();
 }
 
+// Whether `self.data = other` is allowed. Module.to relies on it to keep parameters' identity, and so ties.
+bool can_swap_data(const at::Tensor& self, const at::Tensor& other) {
+  const auto is_dense = [](const at::Tensor& tensor) {
+    return tensor.key_set().has(c10::DispatchKey::CPU) || tensor.key_set().has(c10::DispatchKey::PrivateUse1);
+  };
+  return (is_dense(self) && is_dense(other)) ||
+      self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(other.key_set());
+}
+
+// The device has no nested tensors. This answer keeps nn.TransformerEncoder on its dense path.
+bool mask_suits_nesting(const at::Tensor&, const at::Tensor&) {
+  return false;
+}
+
 // No stream is ever behind, so there is nothing to wait for.
 void record_stream(at::Tensor&, at::Stream) {}
 

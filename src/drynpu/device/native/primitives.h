@@ -14,6 +14,8 @@ at::Tensor empty_strided(
 at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool non_blocking);
 at::Tensor& set_empty_(at::Tensor& self);
 at::Tensor lazy_clone(const at::Tensor& self);
+bool can_swap_data(const at::Tensor& self, const at::Tensor& other);
+bool mask_suits_nesting(const at::Tensor& source, const at::Tensor& mask);
 void record_stream(at::Tensor& self, at::Stream stream);
 
 // Runs a CPU kernel that works on any device on the card's tensors themselves, with their card current.

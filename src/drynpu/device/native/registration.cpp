@@ -3,9 +3,29 @@
 
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
+#include <ATen/ops/_local_scalar_dense_ops.h>
 #include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/add_ops.h>
+#include <ATen/ops/addcdiv_ops.h>
+#include <ATen/ops/addcmul_ops.h>
+#include <ATen/ops/addmm_ops.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/bmm_ops.h>
+#include <ATen/ops/cat_ops.h>
+#include <ATen/ops/div_ops.h>
+#include <ATen/ops/fill_ops.h>
+#include <ATen/ops/lerp_ops.h>
+#include <ATen/ops/mean_ops.h>
+#include <ATen/ops/mm_ops.h>
+#include <ATen/ops/mul_ops.h>
 #include <ATen/ops/native_dropout_native.h>
+#include <ATen/ops/neg_ops.h>
+#include <ATen/ops/pow_ops.h>
+#include <ATen/ops/rsqrt_ops.h>
+#include <ATen/ops/silu_ops.h>
+#include <ATen/ops/sqrt_ops.h>
+#include <ATen/ops/sub_ops.h>
+#include <ATen/ops/sum_ops.h>
 #include <ATen/ops/view_native.h>
 #include <torch/library.h>
 
@@ -13,11 +33,14 @@
 
 #include "boxed_kernel.h"
 #include "primitives.h"
+#include "unboxed_kernel.h"
 
 namespace drynpu {
 namespace {
 
 using c10::DispatchKey;
+
+constexpr std::string_view kPrefix = "aten::";
 
 // CPU kernels that only touch metadata, or allocate through the tensor's own allocator.
 constexpr const char* kDeviceGeneric[] = {
@@ -49,14 +72,21 @@ class Table {
     add(name, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(host_key_)));
   }
 
+  template <class... Ops>
+  void add_unboxed() {
+    const auto short_name = [](const char* name, const char* overload) {
+      return c10::toString(c10::OperatorName(name, overload)).substr(kPrefix.size());
+    };
+    (add(short_name(Ops::name, Ops::overload_name).c_str(), TORCH_FN(UnboxedKernel<Ops>::run)), ...);
+  }
+
   // A fallback alone would lose to composite kernels, which are slower and round differently.
   void add_boxed_for_the_rest() {
     auto& dispatcher = c10::Dispatcher::singleton();
-    constexpr std::string_view prefix = "aten::";
     for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-      const auto op = name.name.starts_with(prefix) ? dispatcher.findSchema(name) : std::nullopt;
+      const auto op = name.name.starts_with(kPrefix) ? dispatcher.findSchema(name) : std::nullopt;
       if (op && op->hasKernelForDispatchKey(host_key_) && !op->hasKernelForDispatchKey(key_)) {
-        add_boxed(c10::toString(name).substr(prefix.size()).c_str());
+        add_boxed(c10::toString(name).substr(kPrefix.size()).c_str());
       }
     }
   }
@@ -80,6 +110,7 @@ void register_dense() {
   table.add("copy_", TORCH_FN(primitives::copy_));
   table.add("set_", TORCH_FN(primitives::set_empty_));
   table.add("_lazy_clone", TORCH_FN(primitives::lazy_clone));
+  table.add("_nested_tensor_from_mask_left_aligned", TORCH_FN(primitives::mask_suits_nesting));
   table.add("record_stream", TORCH_FN(primitives::record_stream));
   table.add("view", TORCH_FN(at::native::view));
   table.add("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
@@ -92,6 +123,12 @@ void register_dense() {
   for (const char* name : kRunWholeOnHost) {
     table.add_boxed(name);
   }
+  namespace ops = at::_ops;
+  table.add_unboxed<
+      ops::add_Tensor, ops::add__Tensor, ops::sub_Tensor, ops::mul_Tensor, ops::mul__Tensor, ops::div_Tensor,
+      ops::div__Tensor, ops::neg, ops::sqrt, ops::rsqrt, ops::pow_Tensor_Scalar, ops::silu, ops::mean_dim,
+      ops::sum_dim_IntList, ops::cat, ops::mm, ops::addmm, ops::bmm, ops::fill__Scalar, ops::addcmul_,
+      ops::addcdiv_, ops::lerp__Scalar, ops::_local_scalar_dense>();
   table.add_boxed_for_the_rest();
 
   auto* others = new torch::Library(torch::Library::IMPL, "_", DispatchKey::PrivateUse1, __FILE__, __LINE__);
@@ -109,11 +146,34 @@ void register_sparse() {
   table.add_boxed_for_the_rest();
 }
 
+std::vector<at::Tensor> host_aliases(std::vector<at::Tensor> tensors) {
+  std::transform(tensors.begin(), tensors.end(), tensors.begin(), host_alias);
+  return tensors;
+}
+
+std::vector<at::Tensor> card_aliases(std::vector<at::Tensor> tensors, int64_t card) {
+  for (at::Tensor& tensor : tensors) {
+    tensor = card_alias(tensor, static_cast<c10::DeviceIndex>(card));
+  }
+  return tensors;
+}
+
+// For device/aliases.py. With a catch-all kernel, autograd and dispatch modes do not see them.
+void register_aliasing() {
+  auto* library = new torch::Library(torch::Library::FRAGMENT, "drynpu", std::nullopt, __FILE__, __LINE__);
+  library->def("host_aliases(Tensor[] tensors) -> Tensor[]", TORCH_FN(host_aliases));
+  library->def("card_aliases(Tensor[] tensors, int card) -> Tensor[]", TORCH_FN(card_aliases));
+}
+
 } // namespace
 
 void register_operators() {
+  register_aliasing();
   register_dense();
   register_sparse();
+  for (const DispatchKey key : {DispatchKey::PrivateUse1, DispatchKey::AutogradPrivateUse1}) {
+    Table(key, DispatchKey::CPU).add("_has_compatible_shallow_copy_type", TORCH_FN(primitives::can_swap_data));
+  }
 }
 
 } // namespace drynpu

@@ -15,7 +15,9 @@
 #if __has_include(<torch/csrc/jit/serialization/pickler_helper.h>)
 #include <torch/csrc/jit/serialization/pickler_helper.h>
 #else
+#pragma GCC visibility push(default) // there it is an inline static, which has to be torch's own
 #include <torch/csrc/jit/serialization/pickler.h>
+#pragma GCC visibility pop
 #endif
 
 #if DRYNPU_HAS_DEVICE_ALLOCATOR

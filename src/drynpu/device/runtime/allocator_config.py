@@ -28,7 +28,9 @@ def apply_from_environment(cards: Iterable[int]) -> None:
     max_split = _take_number(options, "max_split_size_mb", _MEDIUM_SEGMENT_MIB, 2**40)
     fraction = _take_number(options, "per_process_memory_fraction", 0, 1)
     for card in cards:
-        core.call("configure_allocator", card, expandable == "True", -1 if max_split is None else int(max_split * 2**20))
+        core.call(
+            "configure_allocator", card, expandable == "True", -1 if max_split is None else int(max_split * 2**20)
+        )
         if fraction is not None:
             set_fraction(card, fraction)
     if options:

@@ -11,7 +11,7 @@ from drynpu.device import core
 from drynpu.device.runtime.devices import DeviceLike, _exchange_device, _get_device_index, current_device
 from drynpu.device.runtime.lifecycle import _lazy_init
 
-_NPU_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1)
+_NPU_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
 _ID_BITS = 16
 
 
@@ -24,7 +24,7 @@ class Stream(torch.Stream):
             self = super().__new__(cls, **kwargs)
         else:
             card = torch.device("npu", _get_device_index(device, optional=True))
-            self = super().__new__(cls, device=card, priority=priority)  # type: ignore[call-arg]
+            self = super().__new__(cls, device=card, priority=priority)
         self.priority = priority
         return self
 
@@ -64,27 +64,32 @@ class Stream(torch.Stream):
 
 
 class Event(torch.Event):
+    _timed: bool
     _recorded_ns: int | None = None
 
     def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Event:
         # Nothing is ever pending, so how a wait would block, and in which process, changes nothing.
-        return super().__new__(cls, "npu", enable_timing=enable_timing)
+        self = super().__new__(cls, "npu", enable_timing=enable_timing)
+        self._timed = enable_timing
+        return self
 
     def record(self, stream: Any = None) -> None:
-        super().record(current_stream() if stream is None else stream)
+        super().record(_given_or_current(stream))
         self._recorded_ns = time.monotonic_ns()
 
     def wait(self, stream: Any = None) -> None:
-        super().wait(current_stream() if stream is None else stream)
+        super().wait(_given_or_current(stream))
 
     def query(self) -> bool:
         return super().query()
 
-    def elapsed_time(self, end_event: Any) -> float:
+    def elapsed_time(self, end_event: Event) -> float:  # type: ignore[override]
         """Milliseconds of host time."""
-        if self._recorded_ns is None or getattr(end_event, "_recorded_ns", 0) is None:
+        if self._recorded_ns is None or end_event._recorded_ns is None:
             raise RuntimeError("Both events must be recorded before calculating elapsed time.")
-        return super().elapsed_time(end_event)
+        if not (self._timed and end_event._timed):
+            raise RuntimeError("Both events must be created with enable_timing=True.")
+        return (end_event._recorded_ns - self._recorded_ns) / 1e6
 
     def recorded_time(self) -> int:
         """Microseconds on the host's monotonic clock."""
@@ -97,6 +102,12 @@ class Event(torch.Event):
 
     def __repr__(self) -> str:
         return f"<torch_npu.npu.Event {'uninitialized' if self._recorded_ns is None else hex(id(self))}>"
+
+
+def _given_or_current(stream: object) -> torch.Stream:
+    if not isinstance(stream, torch.Stream | None):  # torch would read any object's memory as a stream
+        raise TypeError(f"expected a torch.npu.Stream, not {type(stream).__name__}")
+    return current_stream() if stream is None else stream
 
 
 def _existing(card: int, stream_id: int) -> Stream:

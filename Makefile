@@ -1,0 +1,33 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-models lint bench
+
+demo: $(VENV)/.ready
+	$(BIN)/drynpu run examples/finetune.py
+
+test: $(VENV)/.ready
+	$(BIN)/drynpu doctor
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+# The tests that can use pretrained models, with them.
+test-models: $(VENV)/.ready
+	TEST_WITH_MODELS=1 $(BIN)/pytest -q tests/install
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.ready
+	$(BIN)/python benchmarks/overhead.py
+
+# torch comes first and pinned, or pip would take the newest CUDA build.
+$(VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,134 @@
+"""PyTorch's own operator database, on the device against the CPU."""
+
+import itertools
+import os
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+SAMPLES = int(os.environ.get("OPINFO_SAMPLES", 12))
+OPERATORS = {
+    op.full_name: op
+    for op in op_db
+    # The first two kinds do not run on the CPU; the last takes no tensor.
+    if torch.float32 in op.supported_dtypes("cpu") and not op.name.startswith(("jiterator", "broadcast_shapes"))
+}
+GAPS = dict(
+    line.split(": ", 1)
+    for line in Path(__file__).with_name("known_gaps.txt").read_text().splitlines()
+    if not line.startswith("#")
+)
+UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+HOST_ARGUMENTS = {"tensor_split"}  # its indices stay on the host, on any accelerator
+
+
+class DeviceWatch(TorchDispatchMode):
+    touched = False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.touched |= any(leaf.is_npu for leaf in tensors([args, result]))
+        return result
+
+
+def tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def moved(value, device):
+    """A copy with the same storage layout, which as_strided and the kernels' rounding depend on."""
+    if isinstance(value, str | torch.device) and str(value) == "cpu":
+        return device
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.layout != torch.strided:
+        return value.detach().to(device, copy=True).requires_grad_(value.requires_grad)
+    storage = torch.UntypedStorage(value.untyped_storage().nbytes(), device=device).copy_(value.untyped_storage())
+    copy = torch.empty(0, dtype=value.dtype, device=device)
+    return copy.set_(storage, value.storage_offset(), value.shape, value.stride()).requires_grad_(value.requires_grad)
+
+
+def evaluate(op, sample, device):
+    """The results, then the gradients."""
+    first, args, kwargs = tree_map(lambda value: moved(value, device), (sample.input, sample.args, sample.kwargs))
+    if op.name in HOST_ARGUMENTS:
+        args = sample.args
+    torch.manual_seed(1)
+    results = tree_leaves(op(first, *args, **kwargs))
+    inputs = [leaf for leaf in tensors([first, args, kwargs]) if leaf.requires_grad]
+    outputs = [leaf for leaf in tensors(results) if leaf.requires_grad and leaf.layout == torch.strided]
+    if not (inputs and outputs):
+        return results
+    outputs = [x.abs() if x.is_complex() else x for x in outputs]  # an eigenvector's phase has no gradient
+    return [*results, *torch.autograd.grad(outputs, inputs, [torch.ones_like(x) for x in outputs], allow_unused=True)]
+
+
+def on_host(values):
+    return tree_map(lambda value: value.detach().cpu() if isinstance(value, torch.Tensor) else value, values)
+
+
+def draws_from_host(op, sample, device):
+    """Observed, because OpInfo wraps random operators to reseed and does not mark them."""
+    drawn = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            before = torch.get_rng_state()
+            result = func(*args, **(kwargs or {}))
+            drawn.append(not torch.equal(before, torch.get_rng_state()))
+            return result
+
+    with Watch():
+        evaluate(op, sample, device)
+    return any(drawn)
+
+
+def assert_equal(actual, expected, **tolerance):
+    assert len(actual) == len(expected)
+    for one, other in zip(on_host(actual), on_host(expected), strict=True):
+        if isinstance(other, torch.Tensor):
+            torch.testing.assert_close(one, other, equal_nan=True, **tolerance)
+        else:
+            assert one == other
+
+
+def check(op, sample):
+    expected, actual = evaluate(op, sample, "cpu"), evaluate(op, sample, "npu")
+    assert [(x.shape, x.dtype) for x in tensors(actual)] == [(x.shape, x.dtype) for x in tensors(expected)]
+    if op.name in UNINITIALISED:
+        return actual
+    try:
+        assert_equal(actual, expected)
+    except AssertionError:
+        if not draws_from_host(op, sample, "cpu"):
+            raise
+        assert_equal(evaluate(op, sample, "npu"), actual, rtol=0, atol=0)
+        assert not draws_from_host(op, sample, "npu")
+    return actual
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.xfail(reason=GAPS[name])) if name in GAPS else name for name in OPERATORS],
+)
+def test_operator_gives_the_cpu_result(name):
+    op = OPERATORS[name]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        differentiable = op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")
+        samples = list(itertools.islice(op.sample_inputs("cpu", torch.float32, requires_grad=differentiable), SAMPLES))
+        results = tensors([check(op, sample) for sample in samples])
+        if not any(result.is_npu for result in results):  # it returns Python values, or host tensors
+            with DeviceWatch() as watch:
+                evaluate(op, samples[-1], "npu")
+            assert watch.touched
+
+
+def test_known_gaps_are_real_and_under_one_percent():
+    assert set(GAPS) <= set(OPERATORS)
+    assert len(GAPS) <= len(OPERATORS) / 100

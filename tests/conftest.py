@@ -1,0 +1,19 @@
+import pytest
+from hypothesis import settings
+
+import drynpu
+from helpers import PLAIN_ENVIRONMENT  # noqa: F401  (read before activation changes it)
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_configure():
+    drynpu.activate(chip="910B3", devices=2, memory="62420MiB")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    import torch
+
+    torch.manual_seed(0)

@@ -1,0 +1,47 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+
+@pytest.mark.parametrize("low", [None, torch.bfloat16])
+def test_autocast_policies(low):
+    wide = torch.rand(4, 4).npu()
+    with torch.autocast("npu", dtype=low):
+        low = low or torch.float16
+        narrow = F.linear(wide, wide)
+        assert narrow.is_npu
+        for result in (narrow, torch.einsum("ij,jk", wide, wide), F.conv1d(wide[None], wide[..., None]), narrow.relu()):
+            assert result.dtype == low
+        for result in (narrow.exp(), narrow.softmax(0), narrow.sum(), F.layer_norm(narrow, (4,)), narrow.norm()):
+            assert result.dtype == torch.float32
+        assert narrow.sum(dtype=low).dtype == low
+        assert (torch.dot(narrow[0], wide[0]).dtype, torch.dot(narrow[0], narrow[0]).dtype) == (torch.float32, low)
+        assert (wide.cpu() @ wide.cpu()).dtype == torch.float32
+        with pytest.raises(RuntimeError, match="unsafe to autocast"):
+            F.binary_cross_entropy(wide, wide)
+
+
+def test_the_hosts_autocast_does_not_reach_the_card():
+    values = torch.rand(1, 4, 4).npu()
+    with torch.autocast("cpu"):
+        results = [values @ values, F.conv1d(values, values.view(4, 4, 1)), torch.addr(values[0], *values[0, :2])]
+    assert all(result.is_npu and result.dtype == torch.float32 for result in results)
+
+
+def step(scaler, factor):
+    weight = torch.ones(1, device="npu", requires_grad=True)
+    scaler.scale((weight * factor).sum()).backward()
+    scaler.step(torch.optim.SGD([weight], lr=0.25))
+    scaler.update()
+    return weight.item(), scaler.get_scale()
+
+
+def test_the_scaler_skips_backs_off_and_grows():
+    scaler = torch.npu.amp.GradScaler(growth_interval=2)
+    assert [step(scaler, factor) for factor in (torch.inf, 1.0, 1.0)] == [(1, 32768), (0.75, 32768), (0.75, 65536)]
+
+
+def test_a_static_scaler_keeps_its_scale():
+    scaler = torch.npu.amp.GradScaler()
+    scaler.load_state_dict(torch.npu.amp.GradScaler(8.0, 2.0, 0.5, 1, False).state_dict())
+    assert [step(scaler, factor) for factor in (1.0, torch.inf)] == [(0.75, 8), (-torch.inf, 8)]
