@@ -23,7 +23,10 @@ lint: $(VENV)/.ready
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.ready
-	$(BIN)/python benchmarks/overhead.py
+	status=0; for script in $$(grep -l __main__ benchmarks/*.py); do $(BIN)/python $$script || status=1; done; exit $$status
+
+# Targets that bear on one part only.
+-include tools/*.mk
 
 # torch comes first and pinned, or pip would take the newest CUDA build.
 $(VENV)/.ready: pyproject.toml

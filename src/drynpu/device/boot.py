@@ -8,7 +8,7 @@ import torch
 
 from drynpu import compat
 from drynpu.ascend.autocast import POLICIES
-from drynpu.device import core, missing, patches, recurrent
+from drynpu.device import core, hccl, missing, ops, patches, recurrent
 from drynpu.errors import DrynpuError
 
 
@@ -29,4 +29,6 @@ def boot(npu_module: ModuleType) -> None:
             core.call("widen", dtype_name)
     patches.apply(npu_module)
     recurrent.register()
+    ops.register()
+    hccl.register()
     missing.explain_missing_modules()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -17,14 +18,17 @@ def _message(name: str) -> str:
 
 
 def attribute_hook(module: str) -> Callable[[str], Any]:
-    """The `__getattr__` of an overlay module."""
+    """The `__getattr__` of an overlay module. Its submodules are imported on first use, to keep the start quick."""
 
-    def refuse(attribute: str) -> NoReturn:
+    def find(attribute: str) -> ModuleType:
+        folders = getattr(sys.modules[module], "__path__", [])
+        if not attribute.startswith("__") and PathFinder.find_spec(f"{module}.{attribute}", folders):
+            return importlib.import_module(f"{module}.{attribute}")
         if not attribute.startswith("__") and is_vendor_name(f"{module}.{attribute}"):
             raise AttributeError(_message(f"{module}.{attribute}"))
         raise AttributeError(f"module {module!r} has no attribute {attribute!r}")
 
-    return refuse
+    return find
 
 
 def refusing(name: str) -> Callable[..., NoReturn]:

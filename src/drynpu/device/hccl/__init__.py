@@ -1,0 +1,5 @@
+"""The `hccl` backend."""
+
+
+def register() -> None:
+    """Called at boot."""

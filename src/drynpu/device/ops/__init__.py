@@ -1,0 +1,5 @@
+"""The vendor's own operators."""
+
+
+def register() -> None:
+    """Called at boot."""
