@@ -14,7 +14,7 @@ test: $(VENV)/.ready
 
 # The tests that can use pretrained models, with them.
 test-models: $(VENV)/.ready
-	TEST_WITH_MODELS=1 $(BIN)/pytest -q tests/install
+	TEST_WITH_MODELS=1 $(BIN)/pytest -q tests/install tests/determinism/test_models.py
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

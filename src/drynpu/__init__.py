@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
-from drynpu.errors import DrynpuError
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["DrynpuError", "__version__", "activate"]
-__version__ = "0.1.0"
+from drynpu.errors import DrynpuError
+from drynpu.version import __version__
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from drynpu.determinism.invariance import Invariance
+
+__all__ = ["DrynpuError", "__version__", "activate", "check_invariance"]
 
 
 def activate(
@@ -24,3 +31,15 @@ def activate(
     from drynpu import activation
 
     activation.activate(chip=chip, devices=devices, memory=memory, force=force)
+
+
+def check_invariance(fn: Callable[..., Any], batch: Any) -> Invariance:
+    """Run each sample alone and in several batches, on any device, and compare the bits.
+
+    `batch` is a tensor, a tuple of positional arguments or a dict of keyword arguments, with the samples
+    along dimension 0. The result is true if all agree; otherwise it names the first module and operator
+    at which they do not.
+    """
+    from drynpu.determinism import invariance
+
+    return invariance.check_invariance(fn, batch)

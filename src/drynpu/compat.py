@@ -5,6 +5,11 @@ torch is imported inside the functions: importing it can boot the device, which 
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
 
 def has_fast_matmul(dtype_name: str) -> bool:
     """Whether this build, on this processor, has tuned matrix kernels for "bf16" or "fp16"."""
@@ -12,3 +17,27 @@ def has_fast_matmul(dtype_name: str) -> bool:
 
     probe = getattr(torch.ops.mkldnn, f"_is_mkldnn_{dtype_name}_supported", None)
     return bool(probe and probe())
+
+
+def add_config_option(config: ModuleType, name: str, default: str) -> None:
+    """Add a string option to one of torch's config modules."""
+    from torch.utils._config_module import Config, _ConfigEntry
+
+    option: Any = Config(default=default, value_type=str)
+    takes_name = "name" in inspect.signature(_ConfigEntry).parameters  # from torch 2.10
+    config._config[name] = _ConfigEntry(option, *([name] if takes_name else []))
+
+
+def cache_entries(entries: Any) -> list[Any]:
+    """Dynamo's compiled entries for a frame, which older releases hand over as a linked list."""
+    if isinstance(entries, list):
+        return entries
+    return [entries, *cache_entries(entries.next)] if entries else []
+
+
+def add_lambda_guard(manager: Any, check: Callable[[Any], bool], reason: str) -> None:
+    """Newer releases also take the user's stack."""
+    try:
+        manager.add_lambda_guard(check, [reason], None)
+    except TypeError:
+        manager.add_lambda_guard(check, [reason])

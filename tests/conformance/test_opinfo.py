@@ -132,3 +132,14 @@ def test_operator_gives_the_cpu_result(name):
 def test_known_gaps_are_real_and_under_one_percent():
     assert set(GAPS) <= set(OPERATORS)
     assert len(GAPS) <= len(OPERATORS) / 100
+
+
+@pytest.mark.parametrize("name", [name for name in OPERATORS if name not in {*GAPS, *UNINITIALISED}])
+def test_level_3_changes_only_the_rounding(name):
+    op = OPERATORS[name]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for sample in itertools.islice(op.sample_inputs("cpu", torch.float32), SAMPLES):
+            with torch.npu.npugraph_ex.scope.deterministic(3):
+                actual = evaluate(op, sample, "npu")
+            assert_equal(actual, evaluate(op, sample, "npu"), rtol=1e-3, atol=1e-3, check_stride=True)

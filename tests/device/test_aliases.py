@@ -1,7 +1,7 @@
 import torch
-from helpers import assert_same
 
 from drynpu.device.aliases import on_card, on_host
+from helpers import assert_same
 
 
 def test_a_host_alias_shares_memory_and_leads_back():

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from functools import partial
 from types import ModuleType
 
 import torch
 
 from drynpu import compat
 from drynpu.ascend.autocast import POLICIES
+from drynpu.determinism import native as invariant_kernels
+from drynpu.determinism import patches as determinism_patches
 from drynpu.device import core, hccl, missing, ops, patches, recurrent
+from drynpu.device.compile import patches as compile_patches
 from drynpu.errors import DrynpuError
 
 
@@ -29,6 +33,9 @@ def boot(npu_module: ModuleType) -> None:
             core.call("widen", dtype_name)
     patches.apply(npu_module)
     recurrent.register()
+    invariant_kernels.devices.append(partial(core.call, "use_substitutes"))
+    determinism_patches.apply()
+    compile_patches.apply()
     ops.register()
     hccl.register()
     missing.explain_missing_modules()

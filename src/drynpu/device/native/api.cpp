@@ -2,6 +2,7 @@
 // Each function returns null, or the message of the error that stopped it.
 #include "allocator.h"
 #include "autocast.h"
+#include "boxed_kernel.h"
 #include "checkpoint.h"
 #include "generator.h"
 #include "guard.h"
@@ -63,6 +64,11 @@ DRYNPU_API const char* drynpu_register_autocast(const char* name, int64_t policy
 
 DRYNPU_API const char* drynpu_widen(const char* dtype_name) {
   return reporting_errors([&] { set_widened(std::string_view(dtype_name) == "fp16" ? at::kHalf : at::kBFloat16); });
+}
+
+DRYNPU_API const char* drynpu_use_substitutes(int64_t level, int64_t find) {
+  return reporting_errors(
+      [&] { use_substitutes(reinterpret_cast<LevelFunction>(level), reinterpret_cast<FindSubstitute>(find)); });
 }
 
 DRYNPU_API const char* drynpu_initialize() {

@@ -7,6 +7,9 @@
 namespace drynpu {
 namespace {
 
+std::atomic<LevelFunction> level_function{nullptr};
+FindSubstitute find_substitute = nullptr;
+
 bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
   const auto optional = type->cast<c10::OptionalType>();
   return (optional ? optional->getElementType() : type)->kind() == kind;
@@ -59,7 +62,19 @@ void take_result(HostCall& call, c10::IValue& value) {
   }
 }
 
-void run(const Plan& plan, const c10::OperatorHandle& op, c10::DispatchKeySet host_key, c10::Stack& stack) {
+void compute(const Plan& plan, c10::DispatchKeySet host_key, c10::Stack& stack) {
+  const bool dense = host_key.has(c10::DispatchKey::Dense);
+  if (const auto [substitute, level] = plan.substitute(); dense && substitute && (*substitute)(stack, level)) {
+    return;
+  }
+  const auto narrow_dtype = dense ? widen(plan.matrix_work, {stack.end() - plan.argument_count, stack.end()}) : std::nullopt;
+  plan.op.redispatchBoxed(host_key, &stack);
+  if (narrow_dtype) {
+    narrow_results(plan.matrix_work, *narrow_dtype, {stack.end() - plan.result_count, stack.end()});
+  }
+}
+
+void run(const Plan& plan, c10::DispatchKeySet host_key, c10::Stack& stack) {
   c10::SmallVector<c10::IValue, 8> originals; // keeps the lenders alive for as long as `call`
   HostCall call(plan.name);
   const std::span<c10::IValue> values(stack.end() - plan.argument_count, stack.end());
@@ -85,25 +100,37 @@ void run(const Plan& plan, const c10::OperatorHandle& op, c10::DispatchKeySet ho
   if (generator) {
     *generator = draw_host_generator(generator->isNone() ? default_generator(call.card()) : generator->toGenerator());
   }
-  const auto narrow_dtype = host_key.has(c10::DispatchKey::Dense) ? widen(plan.matrix_work, values) : std::nullopt;
-  op.redispatchBoxed(host_key, &stack);
-  const std::span<c10::IValue> results(stack.end() - plan.result_count, stack.end());
-  if (narrow_dtype) {
-    narrow_results(plan.matrix_work, *narrow_dtype, results);
-  }
+  compute(plan, host_key, stack);
   call.write_back();
-  for (c10::IValue& result : results) {
+  for (c10::IValue& result : std::span(stack.end() - plan.result_count, stack.end())) {
     take_result(call, result);
   }
 }
 
 } // namespace
 
-Plan::Plan(const c10::FunctionSchema& schema)
-    : name(schema.name().c_str()),
-      argument_count(schema.arguments().size()),
-      result_count(schema.returns().size()),
-      matrix_work(matrix_work_of(schema)) {
+void use_substitutes(LevelFunction level, FindSubstitute find) {
+  find_substitute = find;
+  level_function = level;
+}
+
+std::pair<const Substitute*, int> Plan::substitute() const {
+  const LevelFunction level_now = level_function.load(std::memory_order_acquire);
+  const int level = level_now ? level_now() : 0;
+  if (level == 0) {
+    return {nullptr, 0};
+  }
+  std::call_once(substitute_found_, [&] { find_substitute(op, substitute_); });
+  return {substitute_ ? &substitute_ : nullptr, level};
+}
+
+Plan::Plan(const c10::OperatorHandle& op)
+    : op(op),
+      name(op.schema().name().c_str()),
+      argument_count(op.schema().arguments().size()),
+      result_count(op.schema().returns().size()),
+      matrix_work(matrix_work_of(op.schema())) {
+  const c10::FunctionSchema& schema = op.schema();
   for (size_t position = 0; position < argument_count; ++position) {
     const c10::Argument& argument = schema.arguments()[position];
     const c10::TypePtr& type = argument.type();
@@ -125,15 +152,15 @@ Plan::Plan(const c10::FunctionSchema& schema)
 }
 
 void BoxedKernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, c10::Stack* stack) {
-  std::call_once(planned_, [&] { plan_.emplace(op.schema()); });
-  run(*plan_, op, host_key_, *stack);
+  std::call_once(planned_, [&] { plan_.emplace(op); });
+  run(*plan_, host_key_, *stack);
 }
 
 void boxed_fallback(const c10::OperatorHandle& op, c10::Stack* stack) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       op.hasKernelForDispatchKey(c10::DispatchKey::CPU), "Could not run '", op.operator_name(),
       "' on the NPU: drynpu computes with CPU kernels, and this operator has none.");
-  run(Plan(op.schema()), op, c10::DispatchKeySet(c10::DispatchKey::CPU), *stack);
+  run(Plan(op), c10::DispatchKeySet(c10::DispatchKey::CPU), *stack);
 }
 
 } // namespace drynpu

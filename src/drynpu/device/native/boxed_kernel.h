@@ -10,6 +10,12 @@
 
 namespace drynpu {
 
+// From determinism/kernels/substitutes.cpp, a library of its own that is loaded when a level needs it.
+using Substitute = std::function<bool(c10::Stack&, int level)>;
+using LevelFunction = int (*)();
+using FindSubstitute = void (*)(const c10::OperatorHandle&, Substitute&);
+void use_substitutes(LevelFunction level, FindSubstitute find);
+
 // What an operator's schema says about its arguments, worked out once.
 struct Plan {
   enum class Kind : uint8_t { kTensor, kTensorList, kGenerator, kDevice };
@@ -19,13 +25,21 @@ struct Plan {
     Parameter parameter;
   };
 
-  explicit Plan(const c10::FunctionSchema& schema);
+  explicit Plan(const c10::OperatorHandle& op);
 
+  // The kernel that stands in for the CPU's at the deterministic level in force, if any, and that level.
+  std::pair<const Substitute*, int> substitute() const;
+
+  c10::OperatorHandle op;
   const char* name;
   size_t argument_count;
   size_t result_count;
   MatrixWork matrix_work;
   std::vector<Argument> arguments;
+
+ private:
+  mutable std::once_flag substitute_found_;
+  mutable Substitute substitute_;
 };
 
 class BoxedKernel final : public c10::OperatorKernel {

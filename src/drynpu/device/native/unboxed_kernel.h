@@ -14,9 +14,9 @@ class UnboxedKernel<Op, Result(Arguments...)> {
  public:
   static Result run(Arguments... arguments) {
     static const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
-    static const Plan plan(op.schema());
+    static const Plan plan(op);
     auto& first = std::get<0>(std::tie(arguments...));
-    if (!is_plain(plan, first)) {
+    if (plan.substitute().first || !is_plain(plan, first)) {
       static const auto boxed = c10::BoxedKernel::makeFromFunctor(std::make_unique<BoxedKernel>(c10::DispatchKey::CPU));
       return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(boxed, op, kHost, arguments...);
     }

@@ -1,5 +1,7 @@
 """`torch_npu.npu`, which is also `torch.npu`."""
 
+from drynpu.determinism.levels import set_deterministic_level
+from drynpu.determinism.scope import _get_deterministic_level
 from drynpu.device import missing as _missing
 from drynpu.device.runtime import legacy as _legacy
 from drynpu.device.runtime.amp import (
@@ -77,7 +79,7 @@ from drynpu.device.runtime.streams import (
     set_stream,
     stream,
 )
-from torch_npu.npu import _backends, amp, autocast_utils, memory, npu_config, random, streams, utils
+from torch_npu.npu import _backends, amp, autocast_utils, memory, npu_config, npugraph_ex, random, streams, utils
 
 globals().update(_legacy.TENSOR_TYPES, **_legacy.STORAGE_TYPES)
 

@@ -1,0 +1,53 @@
+"""The Dynamo guard that ties a compiled frame to the level that it was traced at."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from drynpu import compat
+from drynpu.determinism.levels import current_level
+
+
+def NPU_DETERMINISTIC_LEVEL(builder: Any, guard: Any, *, level: int) -> None:
+    """Module-level, so that `aot_compile` can pickle it. Dynamo shows its name as the guard's type."""
+    reason = f"torch_npu.npu._get_deterministic_level() == {level}"
+    # A lambda on the root manager is also run under skip_guard_eval_unsafe.
+    compat.add_lambda_guard(builder.guard_manager.root, lambda _: current_level() == level, reason)
+    builder.guard_manager.npu_deterministic_level = level
+
+
+def _is_level_guard(guard: Any) -> bool:
+    return getattr(guard.create_fn, "func", None) is NPU_DETERMINISTIC_LEVEL
+
+
+def add_level_guard(guards: Any) -> None:
+    from torch._dynamo.source import GlobalStateSource
+
+    if not any(map(_is_level_guard, guards)):
+        guards.add(GlobalStateSource().make_guard(partial(NPU_DETERMINISTIC_LEVEL, level=current_level())))
+
+
+def install_npu_deterministic_level_guard() -> bool:
+    """Whether a frame is being traced. Every frame gets the guard anyway; calling this adds no second one."""
+    context = torch._guards.TracingContext.try_get()
+    if context is not None:
+        add_level_guard(context.guards_context.dynamo_guards)
+    return context is not None
+
+
+def keeping_level_guard(guard_filter: Callable[..., Sequence[bool]]) -> Callable[..., Sequence[bool]]:
+    def keep(entries: Sequence[Any]) -> Sequence[bool]:
+        kept = guard_filter(entries)
+        if len(kept) != len(entries):
+            return kept  # for Dynamo to refuse
+        return [_is_level_guard(entry.orig_guard) or keep for entry, keep in zip(entries, kept, strict=True)]
+
+    return keep
+
+
+def is_of_current_level(cache_entry: Any) -> bool:
+    return getattr(cache_entry.guard_manager, "npu_deterministic_level", current_level()) == current_level()

@@ -1,0 +1,99 @@
+"""`npugraph_ex.scope`: a level for part of a program, eager or compiled.
+
+Dynamo puts `enter_scope` and `exit_scope` into its graph as they are, so a backend that runs the graph
+gets the scope, and one that traces it finds the level in force at each operator.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from drynpu.determinism import levels
+
+
+def _scopes_being_traced() -> list[int] | None:
+    """Dynamo's own stack of scopes, while it works out a graph. It may abandon the graph at any point."""
+    context = torch._guards.TracingContext.try_get()
+    if context is None or sys.modules["torch._dynamo.utils"].get_current_node() is None:
+        return None
+    scopes: list[int] = vars(context).setdefault("npu_scopes", [])
+    return scopes
+
+
+def enter_scope(level: int) -> None:
+    if (traced := _scopes_being_traced()) is None:
+        levels.push_scope(level)
+    else:
+        traced.append(level)
+
+
+def exit_scope() -> None:
+    if (traced := _scopes_being_traced()) is None:
+        levels.unwind_scopes(levels.scope_depth() - 1)
+    else:
+        traced.pop()
+
+
+def _get_deterministic_level() -> int:
+    traced = getattr(torch._guards.TracingContext.try_get(), "npu_scopes", None)
+    return traced[-1] if traced else levels.read_level()
+
+
+# What torch.compiler.assume_constant_result sets, without importing Dynamo. The guard makes it true.
+_get_deterministic_level._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+class _LevelScope:
+    def __init__(self, level: int) -> None:
+        self.level = level
+
+    def __enter__(self) -> None:
+        enter_scope(self.level)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        exit_scope()
+
+
+class _CoreLimit:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        pass
+
+
+def deterministic(level: int) -> _LevelScope:
+    """Runs the operators inside a `with` block, on this thread, at `level`."""
+    return _LevelScope(levels.checked(level))
+
+
+def limit_core_num(op_aicore_num: int, op_vectorcore_num: int, stream: Any = None) -> _CoreLimit:
+    """On the card this shares out cores, which changes speed and no value. Here it checks the counts."""
+    for name, count in (("op_aicore_num", op_aicore_num), ("op_vectorcore_num", op_vectorcore_num)):
+        if not isinstance(count, int) or isinstance(count, bool):
+            raise TypeError(f"{name} is a number of cores, not {type(count).__name__}")
+        if count < 0:
+            raise ValueError(f"{name} is a number of cores, and cannot be {count}")
+    return _CoreLimit()
+
+
+def levels_entered(graph_module: torch.nn.Module) -> set[int]:
+    graphs = (module.graph for module in graph_module.modules() if isinstance(module, torch.fx.GraphModule))
+    return {node.args[0] for graph in graphs for node in graph.nodes if node.target is enter_scope}
+
+
+def unwinding(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph has no `finally`, so an error inside a scope would leave it open."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        depth = levels.scope_depth()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            levels.unwind_scopes(depth)
+
+    return run

@@ -1,0 +1,1 @@
+"""torch.compile for the device: Inductor's CPU code, run on zero-copy aliases."""

@@ -1,0 +1,1 @@
+from drynpu.determinism.patches import patch_npu_deterministic_level_cache_keys

@@ -1,0 +1,1 @@
+from drynpu.determinism.guard import install_npu_deterministic_level_guard

@@ -1,0 +1,4 @@
+from drynpu.device import missing as _missing
+from torch_npu.npu.npugraph_ex import scope
+
+__getattr__ = _missing.attribute_hook(__name__)

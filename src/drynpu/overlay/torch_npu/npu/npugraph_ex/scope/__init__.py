@@ -1,0 +1,1 @@
+from drynpu.determinism.scope import deterministic, limit_core_num
