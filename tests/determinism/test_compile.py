@@ -67,6 +67,18 @@ def test_random_operators_draw_from_the_card_also_when_recomputed(backend):
     assert torch.equal(torch.get_rng_state(), host_state)
 
 
+def test_convolutions_and_constants():
+    def function(model, values):
+        return model(values) + torch.tensor([1.0, 2, 3, 4], device=values.device)
+
+    model, values = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Conv2d(8, 4, 3)), torch.randn(2, 3, 8, 8)
+    on_npu = copy.deepcopy(model).npu()
+    actual, expected = torch.compile(function, fullgraph=True)(on_npu, values.npu()), function(model, values)
+    actual.sum().backward(), expected.sum().backward()
+    assert_same(actual, expected)
+    assert_same(on_npu[0].weight.grad, model[0].weight.grad, rtol=1e-4, atol=1e-4)
+
+
 def test_a_custom_operator_sees_the_device_and_may_lay_out_its_result_freely():
     @torch.library.custom_op("drynpu_tests::doubled", mutates_args=())
     def doubled(values: torch.Tensor) -> torch.Tensor:

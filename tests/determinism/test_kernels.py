@@ -13,6 +13,7 @@ from torch_npu.npu.npugraph_ex import scope
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 ACCURACY = {torch.float32: 2e-5, torch.bfloat16: 3e-2, torch.float16: 4e-3}
+ACTIVATIONS = ["silu", "gelu", "elu", "mish", "softplus", "logsigmoid", "hardswish", "leaky_relu"]
 
 
 def attend(x, w, **options):
@@ -26,6 +27,7 @@ OPERATORS = {
     "mm": lambda x, w: x[:, 0, 0] @ w(x.size(-1), 70),
     "addmm": lambda x, w: torch.addmm(w(33), x[:, 0, 0], w(x.size(-1), 33), beta=0.3, alpha=1.7),
     "mv": lambda x, w: x[:, 0, 0] @ w(x.size(-1)),
+    "dot": lambda x, w: torch.stack([row @ w(x.size(-1)) for row in x[:, 0, 0]]),
     "bmm": lambda x, w: x @ x.mT,
     "einsum": lambda x, w: torch.einsum("bhrw,hw->br", x, w(4, x.size(-1))),
     "sum": lambda x, w: x.sum((1, 2, 3)),
@@ -51,24 +53,8 @@ OPERATORS = {
     "in place": lambda x, w: F.silu(x.clone(), inplace=True).sigmoid_(),
     "out": lambda x, w: torch.sum(torch.tanh(x, out=x.new_empty(0)), 1, out=x.new_empty(0)),
     "tanh gelu": lambda x, w: F.gelu(x, approximate="tanh"),
-    **{
-        function.__name__: lambda x, w, function=function: function(x)
-        for function in (
-            F.silu,
-            F.gelu,
-            F.elu,
-            F.mish,
-            F.softplus,
-            F.logsigmoid,
-            F.hardswish,
-            F.leaky_relu,
-            torch.sigmoid,
-            torch.tanh,
-            torch.exp,
-            torch.erf,
-            torch.sin,
-        )
-    },
+    **{name: lambda x, w, name=name: getattr(F, name)(x) for name in ACTIVATIONS},
+    **{name: lambda x, w, name=name: getattr(torch, name)(x) for name in ("sigmoid", "tanh", "exp", "erf", "sin")},
     "attention": attend,
     "causal attention": lambda x, w: attend(x, w, is_causal=True),
     "masked attention": lambda x, w: attend(x, w, attn_mask=w(x.size(2), x.size(2)), scale=0.2),

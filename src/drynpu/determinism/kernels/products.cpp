@@ -73,7 +73,7 @@ at::Tensor product_for(std::string_view name, const at::Tensor& a, const at::Ten
   if (name.ends_with("mv")) { // as a row times a matrix, whose outputs fill the vectors
     return can_multiply(a, b, 2, 1) ? multiply_matrices(b.unsqueeze(0), a.t()).squeeze(0) : at::Tensor();
   }
-  return can_multiply(a, b, 1, 1) ? multiply_matrices(a.unsqueeze(0), b.unsqueeze(1)).view({}) : at::Tensor();
+  return can_multiply(a, b, 1, 1) ? multiply_matrices(a.unsqueeze(0), b.unsqueeze(1)).squeeze() : at::Tensor();
 }
 
 using Sizes = std::vector<int64_t>;

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 from torch.fx import Graph, GraphModule, Node
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map, tree_map_only
 
 from drynpu import compat
@@ -57,7 +58,8 @@ def retarget(graph_module: GraphModule, level: int) -> tuple[GraphModule, Placem
         copy = copies[node] = graph.node_copy(node, copies.__getitem__)
         if node.op == "get_attr":
             constant = operator.attrgetter(node.target)(graph_module)
-            constants[node.target] = constant.cpu() if isinstance(constant, Tensor) else constant
+            with _disable_current_modes():
+                constants[node.target] = constant.cpu() if isinstance(constant, Tensor) else constant
         elif node.op == "call_function":
             _move_call(node, copy, level)
         if "val" in node.meta:
@@ -86,7 +88,10 @@ def run_on_host(run: Any, placement: Placement, inputs: list[Any]) -> list[Any]:
     for card, positions in outputs_by_card:
         _replace(outputs, positions, on_card, card)
     for (position, _), original in zip(passed_through, originals, strict=True):
-        outputs[position] = original
+        # The same tensor keeps its version counter. Inductor may have saved a copy in another layout instead.
+        output = outputs[position]
+        unchanged = output.data_ptr() == original.data_ptr() and output.stride() == original.stride()
+        outputs[position] = original if unchanged else on_card([output], card_of(original))[0]
     return outputs
 
 
