@@ -8,7 +8,7 @@ from drynpu.errors import DrynpuError
 from drynpu.version import __version__
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
 
     from drynpu.determinism.invariance import Invariance
 
@@ -21,6 +21,7 @@ def activate(
     devices: int | str | None = None,
     memory: int | str | None = None,
     force: bool = False,
+    allow: Iterable[str] = (),
 ) -> None:
     """Give this process and its children the `npu` device and the `torch_npu` package.
 
@@ -30,7 +31,7 @@ def activate(
     # Imported late: pytest imports this package in every run, asked for or not.
     from drynpu import activation
 
-    activation.activate(chip=chip, devices=devices, memory=memory, force=force)
+    activation.activate(chip=chip, devices=devices, memory=memory, force=force, allow=allow)
 
 
 def check_invariance(fn: Callable[..., Any], batch: Any) -> Invariance:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+from collections.abc import Iterable
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from drynpu.cache import cache_folder
 from drynpu.errors import DrynpuError, say
+from drynpu.findings.policy import Policy
 from drynpu.native_build import device_library
 from drynpu.settings import Settings, is_forced
 
@@ -47,25 +49,31 @@ def prepare_environment(settings: Settings, force: bool = False, build: bool = T
         os.environ["DRYNPU_FORCE"] = "1"
 
 
-def activate(*, chip: str | None, devices: int | str | None, memory: int | str | None, force: bool) -> None:
-    settings = Settings.read(chip, devices, memory)
+def activate(
+    *, chip: str | None, devices: int | str | None, memory: int | str | None, force: bool, allow: Iterable[str]
+) -> None:
+    settings, policy = Settings.read(chip, devices, memory), Policy.read(allow)
     if loaded := sys.modules.get("torch_npu"):
-        _check_loaded(getattr(loaded, "__file__", None), settings)
+        _check_loaded(getattr(loaded, "__file__", None), settings, policy)
     prepare_environment(settings, force)
+    policy.export()
     sys.path[:] = [str(OVERLAY), *(entry for entry in sys.path if entry != str(OVERLAY))]
     importlib.invalidate_caches()
     if "torch" in sys.modules:
         importlib.import_module("torch_npu")
 
 
-def _check_loaded(origin: str | None, settings: Settings) -> None:
+def _check_loaded(origin: str | None, settings: Settings, policy: Policy) -> None:
     if not (origin and _is_overlay(Path(origin).parents[1])):
         raise DrynpuError(
             f"another torch_npu is already imported ({origin or 'a mock'}). "
             "Call drynpu.activate() before importing torch, or use `drynpu run`."
         )
     from drynpu.device import core
+    from drynpu.device.rules import enforce
 
+    if policy.allowed != enforce.policy().allowed:
+        raise DrynpuError("the device is already running. Choose the rules to allow before torch is imported.")
     if settings != core.settings():
         raise DrynpuError(
             f"the device is already running as {core.settings()}, and cannot become {settings}. "

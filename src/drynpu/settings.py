@@ -60,9 +60,13 @@ def _choose(given: object, variable: str, parse: Callable[[str], _T]) -> _T | No
         raise DrynpuError(f"{variable}: {error}") from None
 
 
+def is_on(variable: str, given: bool = False) -> bool:
+    return given or bool(_choose(None, variable, _parse_switch))
+
+
 def is_forced(force: bool = False) -> bool:
     """Whether to simulate even on a machine that has a card."""
-    return force or bool(_choose(None, "DRYNPU_FORCE", _parse_switch))
+    return is_on("DRYNPU_FORCE", force)
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ def _trial() -> Result:
     device_library().ensure_built()
     done = _run([sys.executable, "-m", "drynpu", "run", sys.executable, "-c", _TRIAL])
     if done.returncode:
-        last_line = done.stderr.strip().rpartition("\n")[2]
+        last_line = done.stderr.strip().splitlines()[-2:][0]  # the summary follows it
         raise DrynpuError(f"computing on npu:0 failed with exit status {done.returncode}: {last_line}")
     return Result("the device library is built, and npu:0 computes")
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
-import signal
 import sys
 import sysconfig
 from pathlib import Path
@@ -13,7 +13,10 @@ import click
 
 from drynpu.activation import prepare_environment
 from drynpu.ascend.chips import CHIPS, DEFAULT_CHIP
+from drynpu.cli.supervise import exit_as, supervise
 from drynpu.errors import DrynpuError
+from drynpu.findings.collection import Collection
+from drynpu.findings.policy import Policy
 from drynpu.settings import Settings
 from drynpu.torch_install import is_torch_installed
 
@@ -25,22 +28,50 @@ _MODELS = ", ".join(chip.model for chip in CHIPS)
 @click.option("--devices", metavar="N", help="The number of cards. [default: 1; env: DRYNPU_DEVICES]")
 @click.option("--memory", metavar="SIZE", help="Each card's memory, as 8GiB. [default: the chip's; env: DRYNPU_MEMORY]")
 @click.option("--force", is_flag=True, help="Simulate even on a machine that has a card. [env: DRYNPU_FORCE]")
+@click.option("--allow", metavar="RULE", multiple=True, help="Turn a rule off. Repeatable. [env: DRYNPU_ALLOW]")
+@click.option("--keep-going", is_flag=True, help="Record refusals and carry on; exit with 1. [env: DRYNPU_KEEP_GOING]")
+@click.option(
+    "--report", "reports", metavar="FILE", multiple=True, help="Write a .json or .html report. [env: DRYNPU_REPORT]"
+)
+@click.option("--format", "output_format", metavar="text|github", help="How to print findings. [env: DRYNPU_FORMAT]")
 @click.option("-m", "is_module", is_flag=True, help="The target is a Python module.")
 @click.argument("target", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT.py | -m MODULE | COMMAND) [ARGS]...")
 def run(
-    chip: str | None, devices: str | None, memory: str | None, force: bool, is_module: bool, target: tuple[str, ...]
+    chip: str | None,
+    devices: str | None,
+    memory: str | None,
+    force: bool,
+    allow: tuple[str, ...],
+    keep_going: bool,
+    reports: tuple[str, ...],
+    output_format: str | None,
+    is_module: bool,
+    target: tuple[str, ...],
 ) -> None:
     """Run a program with a simulated npu device.
 
     Everything after the target belongs to the target. Its child processes get the device too.
     """
-    settings = Settings.read(chip, devices, memory)
+    settings, policy = Settings.read(chip, devices, memory), Policy.read(allow, keep_going)
+    collection = Collection(reports, output_format)
     if not target:
         raise DrynpuError("nothing to run. Give a script, -m MODULE or a command, as in: drynpu run train.py")
     command = [sys.executable, "-m", *target] if is_module else _command_for(*target)
     # A command may belong to another environment, whose torch then gets its own build.
     prepare_environment(settings, force, build=command[0] == sys.executable or is_torch_installed())
-    _become(command)
+    policy.export()
+    collection.start()
+    try:
+        status = supervise(command)
+    finally:
+        report = collection.finish()
+    status = status or int(report.kept_going)
+    try:
+        collection.write(report, target, status, str(settings))
+    finally:
+        with contextlib.suppress(OSError):  # nobody is reading any more
+            click.echo("\n".join(collection.lines(report)), err=True)
+    exit_as(status)
 
 
 def _command_for(name: str, *arguments: str) -> list[str]:
@@ -59,13 +90,3 @@ def _command_for(name: str, *arguments: str) -> list[str]:
     if path.suffix.lower() == ".py":
         raise DrynpuError(f"script not found: {name!r} does not exist. Check the path and the working folder.")
     raise DrynpuError(f"command not found: {name!r} is neither a file nor on PATH. For a Python module, use -m.")
-
-
-def _become(command: list[str]) -> None:
-    """Replace this process, so that streams, signals and the exit status are the target's own."""
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
-    try:
-        os.execv(command[0], command)
-    except OSError as error:
-        raise DrynpuError(f"cannot start {command[0]}: {error.strerror}. Check its first line, the #!.") from None

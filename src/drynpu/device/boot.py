@@ -13,6 +13,7 @@ from drynpu.determinism import native as invariant_kernels
 from drynpu.determinism import patches as determinism_patches
 from drynpu.device import core, hccl, missing, ops, patches, recurrent
 from drynpu.device.compile import patches as compile_patches
+from drynpu.device.rules import enforce, judge
 from drynpu.errors import DrynpuError
 
 
@@ -24,6 +25,7 @@ def boot(npu_module: ModuleType) -> None:
             "Do not import that backend, and set TORCH_DEVICE_BACKEND_AUTOLOAD=0 if it loads by itself."
         )
     settings = core.settings()
+    enforce.policy()  # a misspelt rule is refused now, not at its first use
     # Before the rename: torch asks the hooks whether there is an accelerator as soon as it has a name.
     core.call("install", settings.devices, settings.memory)
     for operator, policy in POLICIES.items():
@@ -32,6 +34,7 @@ def boot(npu_module: ModuleType) -> None:
         if not compat.has_fast_matmul(dtype_name):
             core.call("widen", dtype_name)
     patches.apply(npu_module)
+    judge.register()
     recurrent.register()
     invariant_kernels.devices.append(partial(core.call, "use_substitutes"))
     determinism_patches.apply()

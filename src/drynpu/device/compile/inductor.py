@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 
 from drynpu.determinism import levels, scope
 from drynpu.device.compile import opaque, retarget, tracing
+from drynpu.device.rules.enforce import policy
 from drynpu.version import __version__
 
 # The vendor's code generators. Here each means Inductor's C++ for the host.
@@ -35,7 +36,7 @@ def compile_graph(
     if _is_on_card(model, inputs):
         _check_backend(patches.get("npu_backend"))
         # Random operators draw from the card's generator, as they do eagerly.
-        patches |= {"fallback_random": True, "npu_revision": __version__}
+        patches |= {"fallback_random": True, "npu_revision": " ".join([__version__, *sorted(policy().allowed)])}
         if levels.HIGHEST_LEVEL in {level, *scope.levels_entered(model)}:
             # Otherwise half-precision values are rounded where fusions end, and those move with the shapes.
             patches["emulate_precision_casts"] = True

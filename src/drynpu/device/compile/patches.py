@@ -34,7 +34,15 @@ def _patch_dynamo(dynamo: Any) -> None:
     interface.register(dynamo)
     setattr(torch.ops, opaque.NAMESPACE, opaque.Twins(opaque.NAMESPACE))
     _trace_twins(proxy_tensor)
+    _trace_matmul_as_torch_does()
     _replay_on_the_card(rng_prims)
+
+
+def _trace_matmul_as_torch_does() -> None:
+    """The core has a kernel for matmul, to check its rank, which would hide the one that takes symbolic shapes."""
+    matmul, keys = torch.ops.aten.matmul.default, torch._C.DispatchKey
+    for key in (keys.AutogradPrivateUse1, keys.PrivateUse1):
+        matmul.py_impl(key)(matmul.py_kernels[keys.CompositeImplicitAutograd])
 
 
 def _trace_twins(proxy_tensor: Any) -> None:
@@ -84,7 +92,7 @@ def _replay_on_the_card(rng_prims: Any) -> None:
 
 
 def _add_options(config: Any) -> None:
-    """`npu_backend` is the vendor's. `npu_revision` keeps code cached by another drynpu from being loaded."""
+    """`npu_backend` is the vendor's. `npu_revision` keeps code cached by another drynpu, or under other rules, apart."""
     from drynpu import compat
 
     compat.add_config_option(config, "npu_backend", "default")

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "host_memory.h"
+#include "rules.h"
 #include "torch_compat.h"
 
 namespace drynpu {
@@ -17,6 +18,7 @@ constexpr size_t kCheckBeforeComputingFrom = size_t{1} << 30;
 Ledger* const ledgers = new Ledger[kMaxCards];
 c10::Allocator* stock_cpu_allocator = nullptr;
 thread_local const c10::DeviceIndex* working_for = nullptr;
+thread_local int off_the_books = 0;
 
 struct Allocation {
   c10::DataPtr host;
@@ -26,7 +28,34 @@ struct Allocation {
 
 void release(void* context) {
   const std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
-  ledgers[allocation->card].refund(allocation->block);
+  if (allocation->block) {
+    ledgers[allocation->card].refund(allocation->block);
+  }
+}
+
+// Raises the ledger's error through its rule, or returns if the card may be overdrawn.
+void meet_out_of_memory(const c10::Error& error) {
+  const std::string refusal = judge("out-of-memory", "", error.what_without_backtrace());
+  TORCH_CHECK_WITH(OutOfMemoryError, refusal.empty(), refusal);
+}
+
+Ledger::Block* charge(c10::DeviceIndex card, size_t bytes) {
+  try {
+    return ledgers[card].charge(bytes, current_stream(card));
+  } catch (const c10::OutOfMemoryError& error) {
+    meet_out_of_memory(error);
+    return ledgers[card].charge(bytes, current_stream(card), /*overdraw=*/true);
+  }
+}
+
+void require_room(c10::DeviceIndex card, size_t bytes) {
+  try {
+    if (!off_the_books) {
+      ledger(card).require_room(bytes);
+    }
+  } catch (const c10::OutOfMemoryError& error) {
+    meet_out_of_memory(error);
+  }
 }
 
 class CardAllocator final : public DeviceAllocatorBase {
@@ -70,7 +99,7 @@ class CheckedCpuAllocator final : public c10::Allocator {
       return stock_cpu_allocator->allocate(bytes);
     }
     if (bytes >= kCheckBeforeComputingFrom) {
-      ledger(*working_for).require_room(bytes);
+      require_room(*working_for, bytes);
     }
     if (host_can_hold(bytes)) {
       try {
@@ -79,7 +108,7 @@ class CheckedCpuAllocator final : public c10::Allocator {
         // Reported below, as the host's.
       }
     }
-    ledger(*working_for).require_room(bytes);
+    require_room(*working_for, bytes);
     host_out_of_memory(bytes);
   }
   c10::DeleterFnPtr raw_deleter() const override {
@@ -132,7 +161,7 @@ void empty_caches() {
 
 c10::DataPtr allocate_on(c10::DeviceIndex card, size_t bytes) {
   if (bytes >= kCheckBeforeComputingFrom) {
-    ledger(card).require_room(bytes);
+    require_room(card, bytes);
   }
   c10::DataPtr host = reserve_host_memory(*stock_cpu_allocator, bytes);
   return adopt(host, bytes, card);
@@ -142,9 +171,28 @@ c10::DataPtr adopt(c10::DataPtr& host, size_t bytes, c10::DeviceIndex card) {
   if (bytes == 0) {
     return {nullptr, c10::Device(kNpu, card)};
   }
-  Ledger::Block* block = ledgers[card].charge(bytes, current_stream(card));
+  Ledger::Block* block = off_the_books ? nullptr : charge(card, bytes);
   void* data = host.get();
   return {data, new Allocation{std::move(host), block, card}, release, c10::Device(kNpu, card)};
+}
+
+OffTheBooks::OffTheBooks() {
+  ++off_the_books;
+}
+
+OffTheBooks::~OffTheBooks() {
+  --off_the_books;
+}
+
+void charge_late(const at::Tensor& tensor) {
+  // Fake tensors and other wrappers have no memory of the card's.
+  if (tensor.key_set().has(c10::DispatchKey::Python) || !tensor.has_storage()) {
+    return;
+  }
+  auto* allocation = tensor.storage().data_ptr().cast_context<Allocation>(release);
+  if (allocation && !allocation->block && !off_the_books) {
+    allocation->block = charge(allocation->card, tensor.storage().nbytes());
+  }
 }
 
 WorkingFor::WorkingFor(const c10::DeviceIndex& card) : outer_(std::exchange(working_for, &card)) {}

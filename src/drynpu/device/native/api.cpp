@@ -71,6 +71,14 @@ DRYNPU_API const char* drynpu_use_substitutes(int64_t level, int64_t find) {
       [&] { use_substitutes(reinterpret_cast<LevelFunction>(level), reinterpret_cast<FindSubstitute>(find)); });
 }
 
+DRYNPU_API const char* drynpu_watch(const char* family, const char* dtypes, int64_t max_rank) {
+  return reporting_errors([&] { watch(family, dtypes, max_rank); });
+}
+
+DRYNPU_API const char* drynpu_keep_timeline(int64_t card, int64_t address) {
+  return reporting_errors([&] { ledger(narrow(card)).keep_timeline(reinterpret_cast<Timeline*>(address)); });
+}
+
 DRYNPU_API const char* drynpu_initialize() {
   return reporting_errors(initialize_cards);
 }

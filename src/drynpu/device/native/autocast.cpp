@@ -7,6 +7,7 @@
 #include <span>
 
 #include "cards.h"
+#include "rules.h"
 #include "torch_compat.h"
 
 namespace drynpu {
@@ -71,9 +72,8 @@ class AutocastKernel final : public c10::OperatorKernel {
         cast_all(values, widest(values));
         break;
       case CastPolicy::kRefused:
-        TORCH_CHECK(
-            false, "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast. ",
-            "Drop the sigmoid before them and use binary_cross_entropy_with_logits or BCEWithLogitsLoss.");
+        meet("autocast-bce", op.schema().name());
+        cast_all(values, at::kFloat);
     }
     op.callBoxed(stack);
   }

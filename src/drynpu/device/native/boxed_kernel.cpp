@@ -97,6 +97,11 @@ void run(const Plan& plan, c10::DispatchKeySet host_key, c10::Stack& stack) {
     }
   }
   call.check_devices();
+  if (host_key.has(c10::DispatchKey::Sparse)) {
+    meet("sparse-kernel", plan.name);
+  } else {
+    plan.screen.check(call.traits());
+  }
   if (generator) {
     *generator = draw_host_generator(generator->isNone() ? default_generator(call.card()) : generator->toGenerator());
   }
@@ -129,7 +134,8 @@ Plan::Plan(const c10::OperatorHandle& op)
       name(op.schema().name().c_str()),
       argument_count(op.schema().arguments().size()),
       result_count(op.schema().returns().size()),
-      matrix_work(matrix_work_of(op.schema())) {
+      matrix_work(matrix_work_of(op.schema())),
+      screen(op.schema().name()) {
   const c10::FunctionSchema& schema = op.schema();
   for (size_t position = 0; position < argument_count; ++position) {
     const c10::Argument& argument = schema.arguments()[position];

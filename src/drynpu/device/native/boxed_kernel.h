@@ -35,6 +35,7 @@ struct Plan {
   size_t argument_count;
   size_t result_count;
   MatrixWork matrix_work;
+  Screen screen;
   std::vector<Argument> arguments;
 
  private:

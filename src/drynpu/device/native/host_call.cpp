@@ -215,6 +215,7 @@ const at::Tensor& HostCall::lend(const at::Tensor& tensor, const Parameter& para
     use_card(device.index(), parameter.name);
   }
   writes_ |= parameter.written;
+  traits_.add(tensor);
   return tensor.is_sparse() ? lend_sparse(tensor, parameter) : lend_dense(tensor, parameter);
 }
 
@@ -222,8 +223,9 @@ void HostCall::use_card(c10::DeviceIndex card, const char* parameter_name) {
   card = checked_card(card);
   if (card_ >= 0 && card != card_) {
     refuse_device({kNpu, card}, parameter_name);
+  } else {
+    card_ = card;
   }
-  card_ = card;
 }
 
 void HostCall::check_devices() {
@@ -236,10 +238,11 @@ void HostCall::check_devices() {
 }
 
 void HostCall::refuse_device(c10::Device other, const char* parameter_name) const {
-  TORCH_CHECK(
-      false, "Expected all tensors to be on the same device, but found at least two devices, ",
-      c10::Device(kNpu, card_), " and ", other, "! (when checking argument '", parameter_name, "' of ", operator_name_,
-      ")");
+  const std::string detail = c10::str(
+      "Expected all tensors to be on the same device, but found at least two devices, ", c10::Device(kNpu, card_),
+      " and ", other, "! (when checking argument '", parameter_name, "' of ", operator_name_, ")");
+  TORCH_CHECK(other.is_cpu() || other.type() == kNpu, detail); // only these can be computed on anyway
+  meet("device-mismatch", operator_name_, detail);
 }
 
 HostCall::Loan& HostCall::next_loan() {

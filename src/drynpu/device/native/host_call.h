@@ -7,6 +7,7 @@
 #include <c10/util/SmallVector.h>
 
 #include "allocator.h"
+#include "rules.h"
 
 namespace drynpu {
 
@@ -42,6 +43,9 @@ class HostCall {
 
   // Raises unless the arguments lent so far may be used together. Call it before the kernel.
   void check_devices();
+  const Traits& traits() const {
+    return traits_;
+  }
   c10::DeviceIndex card() const {
     return card_;
   }
@@ -61,11 +65,12 @@ class HostCall {
   void write_back_dense(Loan& loan);
   at::Tensor take_sparse(const at::Tensor& result);
   c10::Storage take_storage(const c10::Storage& storage, bool exclusive);
-  [[noreturn]] void refuse_device(c10::Device other, const char* parameter_name) const;
+  void refuse_device(c10::Device other, const char* parameter_name) const;
 
   const char* operator_name_;
   c10::DeviceIndex card_ = -1;
   bool writes_ = false;
+  Traits traits_;
   const char* stranger_name_ = nullptr; // the first argument that is on no card and has to be
   c10::Device stranger_device_ = c10::kCPU;
   Loans& loans_;

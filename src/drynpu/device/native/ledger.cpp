@@ -86,11 +86,17 @@ void Ledger::set_fraction(double fraction) {
   allowed_ = fraction < 1 ? static_cast<size_t>(fraction * static_cast<double>(capacity_)) : kUnlimited;
 }
 
-Ledger::Block* Ledger::charge(size_t bytes, c10::StreamId stream) {
+void Ledger::keep_timeline(Timeline* timeline) {
+  std::lock_guard lock(mutex_);
+  timeline_ = timeline;
+}
+
+Ledger::Block* Ledger::charge(size_t bytes, c10::StreamId stream, bool overdraw) {
   static std::once_flag first_use;
   std::call_once(first_use, notice, "This chip's allocator adds 32 bytes of padding to every request.");
   const size_t size = block_size(bytes);
   std::lock_guard lock(mutex_);
+  overdrawing_ = overdraw;
   Block* block = nullptr;
   if (expandable_) {
     grow_mapping(size);
@@ -284,6 +290,9 @@ void Ledger::count_use(const Block& block, int sign) {
   if (block.size >= max_split_size_) {
     adjust(stats_.oversize_allocations, sign);
   }
+  if (timeline_) {
+    timeline_->note(stats_.allocated_bytes[0].current, stats_.reserved_bytes[0].current);
+  }
 }
 
 void Ledger::count_splits(bool small) {
@@ -301,7 +310,7 @@ void Ledger::count_segment(bool small, size_t size, int sign) {
 }
 
 bool Ledger::fits(size_t more) const {
-  return stats_.reserved_bytes[0].current + more <= std::min(capacity_, allowed_);
+  return overdrawing_ || stats_.reserved_bytes[0].current + more <= std::min(capacity_, allowed_);
 }
 
 void Ledger::out_of_memory(size_t wanted) {

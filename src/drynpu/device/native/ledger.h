@@ -9,6 +9,8 @@
 #include <mutex>
 #include <set>
 
+#include "timeline.h"
+
 namespace drynpu {
 
 class Ledger {
@@ -38,9 +40,10 @@ class Ledger {
   // The kind of segment can only change while the card is empty.
   void configure(bool expandable_segments, size_t max_split_size);
   void set_fraction(double fraction);
+  void keep_timeline(Timeline* timeline);
 
-  // Raises the card's out-of-memory error if the request does not fit.
-  Block* charge(size_t bytes, c10::StreamId stream);
+  // Raises the card's out-of-memory error if the request does not fit, unless it may overdraw.
+  Block* charge(size_t bytes, c10::StreamId stream, bool overdraw = false);
   void refund(Block* block);
   void require_room(size_t bytes);
   void empty_cache();
@@ -76,6 +79,8 @@ class Ledger {
   size_t allowed_ = kUnlimited;
   size_t max_split_size_ = kUnlimited;
   bool expandable_ = false;
+  bool overdrawing_ = false;
+  Timeline* timeline_ = nullptr;
   size_t next_address_ = 0;
   Pool pools_[2]; // large, small
   Pool::node_type spare_node_;

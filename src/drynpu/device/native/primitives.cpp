@@ -26,12 +26,37 @@ class OnCard {
   const c10::DeviceIndex previous_ = current_card();
 };
 
+constexpr int64_t kHighestCopyRank = 8;
+
+// A contiguous copy between the host and a card is a plain transfer; any other takes a kernel on the card.
+void check_copy(const at::Tensor& target, const at::Tensor& source) {
+  const bool on_card = target.is_privateuseone() && source.is_privateuseone();
+  if (target.dim() > kHighestCopyRank && (on_card || !(target.is_privateuseone() ? target : source).is_contiguous())) {
+    meet("copy-rank", "copy", "", {.rank = target.dim()});
+  }
+  if (on_card && target.dtype() != source.dtype()) {
+    for (const at::Tensor* side : {&target, &source}) {
+      if (at::isFloat8Type(side->scalar_type())) {
+        Traits traits;
+        traits.add(*side);
+        meet("float8-cast", "copy", "", traits);
+      }
+    }
+  }
+}
+
 } // namespace
 
 at::Tensor empty(
     c10::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
     std::optional<at::Device> device, std::optional<bool> pin_memory, std::optional<at::MemoryFormat> memory_format) {
   const OnCard on_card(device, pin_memory);
+  if (memory_format == at::MemoryFormat::ChannelsLast || memory_format == at::MemoryFormat::ChannelsLast3d) {
+    meet("channels-last", "empty", "Only c10::MemoryFormat::Contiguous is supported for a new npu tensor.");
+  }
+  if (dtype && at::isComplexType(*dtype)) {
+    meet("complex-jit", "empty");
+  }
   return at::detail::empty_generic(size, card_allocator(), kCardKeys, c10::dtype_or_default(dtype), memory_format);
 }
 
@@ -43,6 +68,7 @@ at::Tensor empty_strided(
 }
 
 at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool /*non_blocking*/) {
+  check_copy(self, source);
   HostCall call("aten::copy_");
   const at::Tensor& target = call.lend(self, {.name = "self", .written = true, .placement = Placement::kAnywhere});
   at::native::copy_(const_cast<at::Tensor&>(target), call.lend(source, {.name = "src", .placement = Placement::kAnywhere}));

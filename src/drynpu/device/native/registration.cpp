@@ -1,8 +1,6 @@
 // The device's whole contract with the dispatcher.
 #include "registration.h"
 
-#include <ATen/native/transformers/attention.h>
-#include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/_local_scalar_dense_ops.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/add_ops.h>
@@ -133,9 +131,6 @@ void register_dense() {
 
   auto* others = new torch::Library(torch::Library::IMPL, "_", DispatchKey::PrivateUse1, __FILE__, __LINE__);
   others->fallback(torch::CppFunction::makeFromBoxedFunction<&boxed_fallback>());
-
-  // With the CPU's choice, attention takes the CPU's flash kernel wherever the CPU would.
-  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&at::native::_fused_sdp_choice_cpp);
 }
 
 void register_sparse() {
@@ -171,6 +166,7 @@ void register_operators() {
   register_aliasing();
   register_dense();
   register_sparse();
+  register_composite_rules();
   for (const DispatchKey key : {DispatchKey::PrivateUse1, DispatchKey::AutogradPrivateUse1}) {
     Table(key, DispatchKey::CPU).add("_has_compatible_shallow_copy_type", TORCH_FN(primitives::can_swap_data));
   }

@@ -25,6 +25,7 @@ class UnboxedKernel<Op, Result(Arguments...)> {
     // Braces, because they evaluate in order.
     std::tuple<decltype(lend(call, next, arguments))...> lent{lend(call, next, arguments)...};
     call.check_devices();
+    plan.screen.check(call.traits());
     Result result = std::apply([](auto&... values) -> Result { return Op::redispatch(kHost, values...); }, lent);
     if constexpr (std::is_reference_v<Result>) { // in place
       call.write_back();

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from drynpu.device import core
+from drynpu.device.rules.enforce import error_code_line
 from drynpu.device.runtime.lifecycle import _lazy_init
 
 DeviceLike = Any  # an index, a string, a torch.device, a torch.npu.device, or None for the current card
@@ -47,7 +48,8 @@ def _get_device_index(device: DeviceLike, optional: bool = False, allow_cpu: boo
 def checked_index(device: DeviceLike) -> int:
     index = _get_device_index(device, optional=True)
     if not 0 <= index < device_count():
-        raise AssertionError(f"Invalid device id: {index}, with {device_count()} NPU(s) visible")
+        code = error_code_line("ERR00003 PTA invalid value")
+        raise AssertionError(f"Invalid device id: {index}, with {device_count()} NPU(s) visible{code}")
     return index
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import threading
 from collections.abc import Callable
 from multiprocessing.util import register_after_fork
@@ -9,6 +11,7 @@ from multiprocessing.util import register_after_fork
 import torch
 
 from drynpu.device import core
+from drynpu.device.rules import enforce, history
 from drynpu.device.runtime import allocator_config
 
 
@@ -31,6 +34,12 @@ class _State:
 state = _State()
 # multiprocessing's hook, as on the card: a bare os.fork() goes unnoticed.
 register_after_fork(state, _State.after_fork)
+
+
+def physical_id(index: int) -> int:
+    """The id in the machine of the card that this process calls `npu:index`."""
+    visible = re.findall(r"\d+", os.environ.get("ASCEND_RT_VISIBLE_DEVICES", ""))
+    return int(visible[index]) if index < len(visible) else index
 
 
 def is_initialized() -> bool:
@@ -61,10 +70,8 @@ def _lazy_init() -> None:
         if state.initialized or state.initializing:
             return
         if state.in_bad_fork:
-            raise RuntimeError(
-                "Cannot re-initialize NPU in forked subprocess. Start the process with the 'spawn' method, "
-                "or fork before the first use of the device."
-            )
+            enforce.refuse("fork-after-init")
+            state.in_bad_fork = False
         state.initializing = True
         try:
             _initialize()
@@ -84,5 +91,6 @@ def _initialize() -> None:
         for generator in state.default_generators:
             generator.seed()
             core.call("set_default_generator", generator._cdata)  # type: ignore[attr-defined]
+    history.record([physical_id(card) for card in range(len(state.default_generators))])
     while state.queued:
         state.queued.pop(0)()

@@ -14,8 +14,9 @@ import torch
 
 from drynpu.ascend import CANN_VERSION
 from drynpu.device import core
+from drynpu.device.rules.enforce import error_code_line
 from drynpu.device.runtime.devices import DeviceLike, checked_index
-from drynpu.device.runtime.lifecycle import _lazy_init
+from drynpu.device.runtime.lifecycle import _lazy_init, physical_id
 
 _CAPABILITY = "TORCH_NPU_DEVICE_CAPABILITY"
 
@@ -40,12 +41,6 @@ class _NPUDeviceProperties:
             f"cube_core_num={self.cube_core_num}, vector_core_num={self.vector_core_num}, uuid={self.uuid}, "
             f"L2_cache_size={self.L2_cache_size >> 20}MB)"
         )
-
-
-def physical_id(index: int) -> int:
-    """The id in the machine of the card that this process calls `npu:index`."""
-    visible = re.findall(r"\d+", os.environ.get("ASCEND_RT_VISIBLE_DEVICES", ""))
-    return int(visible[index]) if index < len(visible) else index
 
 
 def get_device_name(device_name: DeviceLike = None) -> str:
@@ -109,7 +104,8 @@ def is_support_inf_nan() -> bool:
 
 def get_npu_overflow_flag() -> bool:
     _lazy_init()
-    raise RuntimeError("Unsupported api when soc_version >= Ascend910B1: use npu_check_overflow.")
+    code = error_code_line("ERR00007 PTA feature not supported")
+    raise RuntimeError("Unsupported api when soc_version >= Ascend910B1: use npu_check_overflow." + code)
 
 
 def clear_npu_overflow_flag() -> None:

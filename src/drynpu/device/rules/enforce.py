@@ -1,0 +1,73 @@
+"""What happens when a rule is met: a record, and a notice or a refusal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+
+from drynpu.ascend.rules import RULES, Rule
+from drynpu.device import core
+from drynpu.findings.locate import Place, users_line
+from drynpu.findings.policy import Policy
+from drynpu.findings.record import recorder
+
+
+@cache
+def policy() -> Policy:
+    return Policy.read()
+
+
+def is_allowed(rule: str) -> bool:
+    return rule in policy().allowed
+
+
+def meet(name: str, **facts: Any) -> str:
+    """Records that a rule was met. Returns the error to raise, or nothing if the call is to go ahead."""
+    if is_allowed(name):
+        return ""
+    rule, sink = RULES[name], recorder()
+    keeps_going = rule.severity == "error" and policy().keep_going and sink is not None
+    if sink:
+
+        def describe() -> dict[str, Any]:
+            message = rule.summary.format(**facts)
+            return {"severity": rule.severity, "message": message, "cure": rule.cure, "kept_going": keeps_going}
+
+        with contextlib.suppress(OSError):  # a job may outlive its launcher
+            sink.count(
+                name, f"{facts.get('operator', '')} {facts.get('dtype', '')}", users_line(_traced_lines()), describe
+            )
+    if rule.severity == "note" and rule.card_says:
+        core.notice_once(rule.card_says.format(**facts))
+    return _error_text(rule, facts) if rule.severity == "error" and not keeps_going else ""
+
+
+def refuse(name: str, error: type[Exception] = RuntimeError, **facts: Any) -> None:
+    """Raises as the card does. Returns if the rule is allowed, or the run keeps going."""
+    if text := meet(name, **facts):
+        raise error(text)
+
+
+def error_code_line(code: str) -> str:
+    """The line with which the vendor's errors end."""
+    if not code or os.environ.get("TORCH_NPU_COMPACT_ERROR_OUTPUT") == "1":
+        return ""
+    where = f"PID:{os.getpid()}, Device:{core.ask('current_card')[0]}, RankID:{os.environ.get('RANK', -1)}"
+    return f"\n[ERROR] {time.strftime('%Y-%m-%d-%H:%M:%S')} ({where}) {code}"
+
+
+def _error_text(rule: Rule, facts: dict[str, Any]) -> str:
+    said = (rule.card_says or rule.summary).format(**facts)
+    return f"{said}{error_code_line(rule.code)}\ndrynpu: {rule.cure} [{rule.name}]"
+
+
+def _traced_lines() -> Iterator[Place]:
+    if torch._guards.TracingContext.try_get():
+        for frame in reversed(torch._guards.TracingContext.extract_stack()):
+            yield frame.filename, frame.lineno or 0

@@ -1,0 +1,85 @@
+"""Decides on the calls that the native core's screen has picked out."""
+
+from __future__ import annotations
+
+import os
+from types import CodeType, FrameType
+
+import torch
+
+from drynpu.ascend import rules
+from drynpu.device import core
+from drynpu.device.rules.enforce import is_allowed, meet
+from drynpu.device.runtime import options
+from drynpu.findings.locate import frames
+
+APPLIES = "applies"  # the answer for a note that changes what the call does
+_KERNEL_NAMES = {"copy": "aclnnInplaceCopy", "fill": "aclnnInplaceFillScalar", "zero": "aclnnInplaceZero"}
+# Code that stands in for the vendor's own, whose steps the card never takes.
+_STAND_INS = ("drynpu.device.ops", "drynpu.device.hccl", "drynpu.device.recurrent", "drynpu.device.lenient")
+_STAND_INS += ("torch.amp.grad_scaler", "torch._tensor_str")
+_PASSING_THROUGH = (__name__, "torch._ops", "torch._library", "torch.library", "torch._compile", "torch.utils._device")
+# These are about the user's own tensors, whoever is working on them.
+_ALWAYS = ("device-mismatch", "out-of-memory")
+
+_library = torch.library.Library("drynpu", "FRAGMENT")
+
+
+def register() -> None:
+    _library.define("judge(str rule, str operator, str dtypes, int rank, str detail) -> str")
+    _library.impl("judge", _judge, "CPU")
+    for operator, limits in rules.limits().items():
+        for limit in limits:
+            core.call("watch", operator, ",".join(limit.dtypes), limit.max_rank)
+
+
+def _judge(rule: str, operator: str, dtypes: str, rank: int, detail: str) -> str:
+    """An error's text, APPLIES, or nothing. With no `rule`, the table of limits decides."""
+    caller = next((frame for frame in frames() if not _module(frame).startswith(_PASSING_THROUGH)), None)
+    if caller and _module(caller).startswith(_STAND_INS) and rule not in _ALWAYS:
+        return ""
+    if not rule:
+        return apply_limits(operator, dtypes.split(","), rank)
+    if is_allowed(rule) or not _holds(rule, operator, caller):
+        return ""
+    refusal = meet(rule, dtype=dtypes, detail=detail, brief=detail.partition(" (")[0], **_facts(operator, rank))
+    return APPLIES if rules.RULES[rule].severity == "note" else refusal
+
+
+def _facts(operator: str, rank: int) -> dict[str, object]:
+    kernel = _KERNEL_NAMES.get(operator) or "aclnn" + operator.title().replace("_", "")
+    return {"operator": operator, "kernel": kernel, "rank": rank}
+
+
+def apply_limits(operator: str, dtypes: list[str], rank: int) -> str:
+    """The error's text, if a limit refuses the call."""
+    for limit, dtype in rules.limits_met(operator, dtypes, rank):
+        rule = limit.rule
+        if rule == "host-fallback" and os.environ.get("TORCH_NPU_FALLBACK_CPU_DISABLE") == "1":
+            rule = rule if is_allowed(rule) or is_allowed("host-fallback-disabled") else "host-fallback-disabled"
+        accepted = f", should be in dtype support list [{limit.accepted},]" if limit.accepted else ""
+        if refusal := meet(rule, dtype=dtype, accepted=accepted, **_facts(operator, rank)):
+            return refusal
+    return ""
+
+
+def _holds(rule: str, operator: str, caller: FrameType | None) -> bool:
+    if rule == "complex-jit":
+        return not options.is_jit_compile_false()
+    if rule == "sparse-kernel":
+        return operator in rules.SPARSE_PRODUCTS.split()
+    if rule == "channels-last" and operator != "to":
+        # torch's composites make these two calls too, in places where the card has a kernel of its own.
+        return caller is not None and _asks_for_a_format(caller.f_code, operator)
+    return True
+
+
+def _asks_for_a_format(code: CodeType, function: str) -> bool:
+    if torch._guards.TracingContext.try_get() and code.co_name in ("run_node", "<lambda>"):
+        return True  # Dynamo, making the user's call
+    constants = [item for value in code.co_consts for item in (value if isinstance(value, tuple) else (value,))]
+    return function in code.co_names and "memory_format" in constants
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

@@ -1,0 +1,1 @@
+"""What a run found: recorded by each process, merged and rendered by the launcher. Nothing here imports torch."""
