@@ -113,7 +113,7 @@ _RULES = (
         "{operator} got {rank} dimensions, more than the vendor's docs allow", "Merge dimensions with reshape.",
     ),
     Rule(
-        "channels-last", "error", "source", "Ascend/pytorch, ToKernelNpu.cpp, TensorProperties.cpp, TensorFactories.cpp",
+        "channels-last", "error", "source", "Ascend/pytorch, csrc/aten/common",
         "{operator} was asked for a channels-last memory format", "Leave out memory_format on the NPU.",
         "{detail}", _UNSUPPORTED,
     ),
@@ -130,7 +130,7 @@ _RULES = (
     Rule(
         "sdpa-math-path", "note", "source", "Ascend/op-plugin, ScaledDotProductAttentionKernelNpuOpApi.cpp",
         "attention builds the whole score matrix, because {detail}",
-        "The fused kernel takes 4-D inputs, a bool mask or none, and heads up to 512 wide (in float32, a multiple of 4).",
+        "The fused kernel takes 4-D inputs, a bool mask or none, and heads up to 512 wide (float32: by fours).",
     ),
     Rule(
         "sparse-kernel", "error", "source", "Ascend/pytorch, VariableFallbackKernel.cpp",

@@ -92,7 +92,7 @@ def _replay_on_the_card(rng_prims: Any) -> None:
 
 
 def _add_options(config: Any) -> None:
-    """`npu_backend` is the vendor's. `npu_revision` keeps code cached by another drynpu, or under other rules, apart."""
+    """`npu_backend` is the vendor's. `npu_revision` puts drynpu's version and the rules allowed in cache keys."""
     from drynpu import compat
 
     compat.add_config_option(config, "npu_backend", "default")
