@@ -46,7 +46,7 @@ class Collection:
         return report
 
     def lines(self, report: Report, by_test: bool = False) -> list[str]:
-        return list(text.annotations(report) if self._format == "github" else text.summary(report, by_test))
+        return list(text.github_annotations(report) if self._format == "github" else text.summary(report, by_test))
 
     def write(self, report: Report, command: Sequence[str], exit_status: int, machine: str) -> None:
         run = {"command": list(command), "exit_status": exit_status, "machine": machine}

@@ -62,7 +62,7 @@ def summary(report: Report, by_test: bool = False) -> Iterator[str]:
     yield f"drynpu: {headline(report)}"
 
 
-def annotations(report: Report) -> Iterator[str]:
+def github_annotations(report: Report) -> Iterator[str]:
     for finding in report.findings:
         fields = {"title": f"drynpu {finding.rule}"}
         if finding.file:

@@ -16,8 +16,10 @@ from drynpu.findings.locate import frames
 APPLIES = "applies"  # the answer for a note that changes what the call does
 _KERNEL_NAMES = {"copy": "aclnnInplaceCopy", "fill": "aclnnInplaceFillScalar", "zero": "aclnnInplaceZero"}
 # Code that stands in for the vendor's own, whose steps the card never takes.
-_STAND_INS = ("drynpu.device.ops", "drynpu.device.hccl", "drynpu.device.recurrent", "drynpu.device.lenient")
-_STAND_INS += ("torch.amp.grad_scaler", "torch._tensor_str")
+_STAND_INS = (
+    *(f"drynpu.device.{module}" for module in ("batch_norm", "hccl", "lenient", "ops", "recurrent")),
+    *("torch.amp.grad_scaler", "torch._tensor_str"),
+)
 _PASSING_THROUGH = (__name__, "torch._ops", "torch._library", "torch.library", "torch._compile", "torch.utils._device")
 # These are about the user's own tensors, whoever is working on them.
 _ALWAYS = ("device-mismatch", "out-of-memory")
