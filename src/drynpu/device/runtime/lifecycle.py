@@ -23,6 +23,7 @@ class _State:
         self.lock = threading.RLock()
         self.queued: list[Callable[[], object]] = []
         self.default_generators: tuple[torch.Generator, ...] = ()
+        self.visible_devices: str | None = None  # as at initialisation; later changes are for child processes
 
     def after_fork(self) -> None:
         self.lock = threading.RLock()
@@ -36,9 +37,13 @@ state = _State()
 register_after_fork(state, _State.after_fork)
 
 
+def _visible_devices() -> str:
+    return os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "") if state.visible_devices is None else state.visible_devices
+
+
 def physical_id(index: int) -> int:
     """The id in the machine of the card that this process calls `npu:index`."""
-    visible = re.findall(r"\d+", os.environ.get("ASCEND_RT_VISIBLE_DEVICES", ""))
+    visible = re.findall(r"\d+", _visible_devices())
     return int(visible[index]) if index < len(visible) else index
 
 
@@ -84,6 +89,7 @@ def _lazy_init() -> None:
 
 def _initialize() -> None:
     core.call("initialize")
+    state.visible_devices = _visible_devices()
     if not state.default_generators:
         cards = range(*core.ask("card_count"))
         allocator_config.apply_from_environment(cards)
