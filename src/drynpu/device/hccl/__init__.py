@@ -1,5 +1,29 @@
-"""The `hccl` backend."""
+"""The `hccl` backend: HCCL's rules over gloo, on host aliases of the cards' memory.
+
+A call passes from `native/` through `bridge` to a `communicator`. `collectives` checks it and plans it, `calls`
+compares it with the other ranks', and `link` moves the data. None of these is imported until a group is made.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from drynpu.device import batch_norm
 
 
 def register() -> None:
     """Called at boot."""
+    batch_norm.register()
+    if torch.distributed.is_available():
+        from drynpu.device.hccl import patches
+
+        torch.distributed.Backend.register_backend("hccl", _create, extended_api=True, devices=["npu"])
+        patches.apply()
+
+
+def _create(group: Any, options: object) -> Any:
+    from drynpu.device.hccl.process_group import create_for_torch
+
+    return create_for_torch(group, options)

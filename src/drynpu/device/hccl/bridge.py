@@ -1,0 +1,48 @@
+"""The Python side of `native/backend.cpp`, which is built when the first group is made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from drynpu.device.untraced import untraced
+from drynpu.native_build import NativeLibrary
+
+Handle = Any  # a c10d.Work in the form that operators take
+
+
+def backend_library() -> NativeLibrary:
+    return NativeLibrary("hccl", Path(__file__).parent / "native")
+
+
+@cache
+def load(issue: Callable[..., Handle]) -> torch.library.Library:
+    """From here on, every call to a backend arrives at `issue`."""
+    backend_library().load()
+    library = torch.library.Library("drynpu_hccl", "IMPL")
+    library.impl("issue", untraced(issue), "CompositeImplicitAutograd")
+    return library
+
+
+def new_backend(number: int, store: dist.Store, rank: int, size: int) -> Any:
+    # Only a group can hand a backend to Python, so it passes through a spare one.
+    carrier = dist.ProcessGroup(store, rank, size)
+    torch.ops.drynpu_hccl.attach_backend.default(carrier.boxed(), number)
+    return carrier._get_backend(torch.device("npu"))
+
+
+def new_promise(results: Sequence[Tensor] = ()) -> tuple[Handle, Handle]:
+    """A promise to complete, and the work that waits for it."""
+    promise, work = torch.ops.drynpu_hccl.new_promise.default(results)
+    return promise, work
+
+
+def complete(promise: Handle, error: str | None, report_if_unseen: bool = True) -> None:
+    """Runs the callbacks of the work's future, and wakes whoever waits."""
+    torch.ops.drynpu_hccl.complete.default(promise, error, report_if_unseen)

@@ -1,0 +1,5 @@
+"""The vendor's extension module."""
+
+from drynpu.device import missing as _missing
+
+__getattr__ = _missing.attribute_hook(__name__)
