@@ -1,6 +1,7 @@
 """Fine-tunes a LoRA on distilgpt2 with the stock Trainer, then resumes the run from its middle.
 
-Nothing here names a device: the Trainer takes the best one that it finds.
+Nothing here names a device: the Trainer takes the best one that it finds. Under `accelerate launch` or `torchrun`,
+the processes share each batch.
 """
 
 import argparse
@@ -9,7 +10,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
 import transformers
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
@@ -38,14 +42,20 @@ def train(make_model, token_ids, options, folder, checkpoint=None):
     """The loss of each step."""
     transformers.set_seed(0)
     lora = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=32, lora_dropout=0.05, fan_in_fan_out=True)
+    model = get_peft_model(make_model(), lora)
+    if options.no_dropout:
+        for module in model.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
+    processes = PartialState()
     trainer = Trainer(
-        model=get_peft_model(make_model(), lora),
+        model=model,
         train_dataset=[{"input_ids": ids[:LENGTH], "labels": ids[:LENGTH]} for ids in token_ids],
         args=TrainingArguments(
             output_dir=folder,
             max_steps=options.steps,
             save_steps=options.steps // 2,
-            per_device_train_batch_size=len(token_ids),
+            per_device_train_batch_size=math.ceil(len(token_ids) / processes.num_processes),
             learning_rate=3e-3,
             bf16=options.precision == "bf16",
             fp16=options.precision == "fp16",
@@ -55,7 +65,9 @@ def train(make_model, token_ids, options, folder, checkpoint=None):
         ),
     )
     trainer.remove_callback(transformers.PrinterCallback)
-    print(f"{'Resuming' if checkpoint else 'Training'} on {trainer.model.device} in {options.precision}", flush=True)
+    sharing = f", one of {processes.num_processes} processes" if processes.num_processes > 1 else ""
+    verb = "Resuming" if checkpoint else "Training"
+    processes.print(f"{verb} on {trainer.args.device} in {options.precision}{sharing}", flush=True)
     trainer.train(resume_from_checkpoint=checkpoint)
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
@@ -66,6 +78,9 @@ def main():
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--output", type=Path, help="where to keep the checkpoints (default: nowhere)")
+    parser.add_argument(
+        "--no-dropout", action="store_true", help="makes the losses the same on any number of processes"
+    )
     options = parser.parse_args()
     if options.steps < 2:
         parser.error("--steps has to be at least 2, for the run to have a middle")
@@ -73,19 +88,22 @@ def main():
     transformers.logging.disable_progress_bar()
 
     make_model, token_ids = load(options.model)
+    processes = PartialState()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = options.output or Path(scratch)
+        folder = options.output or broadcast_object_list([Path(scratch)])[0]
         whole = train(make_model, token_ids, options, folder)
-        print(f"Loss: {whole[0]:.4f} at step 1, {whole[-1]:.4f} at step {len(whole)}")
+        processes.print(f"Loss: {whole[0]:.4f} at step 1, {whole[-1]:.4f} at step {len(whole)}")
+        processes.wait_for_everyone()
         checkpoint = folder / f"checkpoint-{options.steps // 2}"
         resumed = train(make_model, token_ids, options, folder, str(checkpoint))
-        print(f"Resumed from {checkpoint.name}: {resumed[-1]:.4f} at step {len(resumed)}")
+        processes.print(f"Resumed from {checkpoint.name}: {resumed[-1]:.4f} at step {len(resumed)}")
+        processes.wait_for_everyone()  # before the first process removes the folder
 
     if not whole[-1] < whole[0]:
         sys.exit("The loss did not fall.")
     if not all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(whole, resumed, strict=True)):
         sys.exit("The resumed run's losses differ from the uninterrupted run's.")
-    print("The loss fell, and the resumed run reproduced it.")
+    processes.print("The loss fell, and the resumed run reproduced it.")
 
 
 if __name__ == "__main__":
