@@ -1,0 +1,58 @@
+"""Jobs of several ranks. Their checks are in ranks/."""
+
+import os
+import re
+import sys
+
+import pytest
+
+slow = pytest.mark.skipif(not os.environ.get("TEST_SLOW_DISTRIBUTED"), reason="make test-distributed runs it")
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_collectives(launcher, ranks):
+    launcher.check(ranks, "collectives.py")
+
+
+def test_collectives_under_torch_compile(launcher):
+    launcher.check(2, "collectives.py", "with_aot_eager")
+
+
+@slow
+@pytest.mark.parametrize("program", ["collectives.py", "training.py"])
+def test_under_inductor(launcher, program):
+    launcher.check(2, program, "with_inductor")
+
+
+@slow
+def test_reductions_give_the_same_bits_in_another_run(launcher):
+    outputs = [launcher.check(4, "collectives.py", "check_bits_do_not_depend_on_timing") for _ in range(2)]
+    first, second = (sorted(re.findall(r"digest \d \w+", output)) for output in outputs)
+    assert len(first) == 4 and first == second
+
+
+def test_faults_are_explained(launcher):
+    launcher.check(2, "faults.py")
+
+
+def test_training_equals_one_process_and_its_checkpoint_loads_on_one(launcher):
+    assert "No backend of type" not in launcher.check(2, "training.py")
+    launcher.finish(launcher.start(1, "load_checkpoint.py"))
+
+
+def test_spawn_with_a_visible_card_for_each_process(launcher):
+    assert launcher.finish(launcher.start(2, "one_card_each.py", "spawn", launcher.port)).count("trained") == 2
+
+
+def test_two_agents_stand_for_two_machines(launcher):
+    agents = [launcher.torchrun("--nnodes", 2, "--node-rank", node, "one_card_each.py", "agent") for node in (0, 1)]
+    for rank, job in enumerate([launcher.start(1, *agent) for agent in agents]):
+        assert f"rank {rank} trained" in launcher.finish(job)
+
+
+def test_a_rank_that_dies_ends_the_others_with_no_launcher_to_help(launcher):
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(launcher.port), "WORLD_SIZE": "2"}
+    jobs = [launcher.start(2, sys.executable, "dying.py", env={**env, "RANK": rank}) for rank in "01"]
+    output, _ = (launcher.finish(job, succeeds=False) for job in jobs)
+    assert jobs[0].returncode == 1
+    assert "lost its connection to rank 1" in output and "rank 0: all_reduce(float32[2], op=SUM)" in output
