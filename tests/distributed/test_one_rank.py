@@ -10,9 +10,11 @@ from torch.distributed import ReduceOp
 
 import torch_npu
 from drynpu import DrynpuError
-from drynpu.device.hccl.refusals import REFUSALS
+from drynpu.ascend.hccl_rules import HCCL_RULES
 from helpers import ROOT, assert_same
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+
+REFUSALS = {rule.name: rule for rule in HCCL_RULES}
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +83,7 @@ REFUSED = [
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(("rule", "phrase", "call"), REFUSED, ids=[case[0] for case in REFUSED])
 def test_refusal(rule, phrase, call):
-    with pytest.raises(REFUSALS[rule].error, match=rf"(?s){re.escape(phrase)}.*ERR02.*{rule}, in "):
+    with pytest.raises(REFUSALS[rule].error, match=rf"(?s){re.escape(phrase)}.*, in .*ERR02.*\[{rule}\]"):
         call()
     dist.all_reduce(tensor := ones(2))
     assert_same(tensor, torch.ones(2))

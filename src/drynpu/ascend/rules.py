@@ -12,8 +12,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Literal
 
+from drynpu.ascend.hccl_rules import HCCL_RULES
+from drynpu.ascend.rule import Rule
 from drynpu.errors import DrynpuError
 
 ANY_OPERATOR = "*"
@@ -33,18 +34,6 @@ _BAD_PARAMETER = (
 )
 _BAD_DTYPE = _BAD_PARAMETER + "Tensor not implemented for {dtype}{accepted}."
 _USE_FLOAT32 = "Use float32 on the NPU; NumPy's arrays are float64 unless told otherwise."
-
-
-@dataclass(frozen=True)
-class Rule:
-    name: str
-    severity: Literal["error", "note"]
-    basis: Literal["source", "report", "docs", "inferred"]
-    evidence: str
-    summary: str  # one line, with fields for the facts
-    cure: str
-    card_says: str = ""  # the card's key phrases, where they are not the summary
-    code: str = ""
 
 
 @dataclass(frozen=True)
@@ -166,7 +155,7 @@ _RULES = (
         "Cannot re-initialize NPU in forked subprocess.",
     ),
 )  # fmt: skip
-RULES = {rule.name: rule for rule in _RULES}
+RULES = {rule.name: rule for rule in (*_RULES, *HCCL_RULES)}
 
 _REAL = "DT_UINT8,DT_INT8,DT_INT16,DT_INT32,DT_INT64,DT_BOOL,DT_FLOAT16,DT_FLOAT,DT_BFLOAT16"
 _NUMBERS = f"{_REAL},DT_DOUBLE,DT_COMPLEX64,DT_COMPLEX128"
@@ -221,4 +210,6 @@ def parse_rule_names(texts: Iterable[str]) -> frozenset[str]:
     for name in sorted(names - RULES.keys()):
         close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, RULES, n=1))
         raise DrynpuError(f"unknown rule {name!r}.{close} `drynpu rules` lists them.")
+    for name in sorted(name for name in names if not RULES[name].has_result):
+        raise DrynpuError(f"{name} cannot be allowed: such a call has no result on any device.")
     return names

@@ -9,6 +9,7 @@ import torch
 
 from drynpu import compat
 from drynpu.ascend.autocast import POLICIES
+from drynpu.ascend.leniency import LENIENCIES
 from drynpu.determinism import native as invariant_kernels
 from drynpu.determinism import patches as determinism_patches
 from drynpu.device import core, hccl, missing, ops, patches, recurrent
@@ -30,6 +31,8 @@ def boot(npu_module: ModuleType) -> None:
     core.call("install", settings.devices, settings.memory)
     for operator, policy in POLICIES.items():
         core.call("register_autocast", operator, policy)
+    for operator, leniency in LENIENCIES.items():
+        core.call("set_leniency", operator, leniency)
     for dtype_name in ("bf16", "fp16"):
         if not compat.has_fast_matmul(dtype_name):
             core.call("widen", dtype_name)

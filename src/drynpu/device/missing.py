@@ -21,7 +21,7 @@ def attribute_hook(module: str) -> Callable[[str], Any]:
     """The `__getattr__` of an overlay module. Its submodules are imported on first use, to keep the start quick."""
 
     def find(attribute: str) -> ModuleType:
-        folders = getattr(sys.modules[module], "__path__", [])
+        folders = vars(sys.modules[module]).get("__path__", [])
         if not attribute.startswith("__") and PathFinder.find_spec(f"{module}.{attribute}", folders):
             return importlib.import_module(f"{module}.{attribute}")
         if not attribute.startswith("__") and is_vendor_name(f"{module}.{attribute}"):

@@ -8,6 +8,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from drynpu.device.untraced import untraced
+
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -46,4 +48,4 @@ def _gru_cell(
 def register() -> None:
     for name, kernel in (("_thnn_fused_lstm_cell", _lstm_cell), ("_thnn_fused_gru_cell", _gru_cell)):
         for key in ("PrivateUse1", "AutogradPrivateUse1"):
-            _library.impl(name, kernel, key)
+            _library.impl(name, untraced(kernel), key)

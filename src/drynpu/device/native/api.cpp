@@ -75,6 +75,10 @@ DRYNPU_API const char* drynpu_watch(const char* family, const char* dtypes, int6
   return reporting_errors([&] { watch(family, dtypes, max_rank); });
 }
 
+DRYNPU_API const char* drynpu_set_leniency(const char* family, int64_t leniency) {
+  return reporting_errors([&] { set_leniency(family, static_cast<Leniency>(leniency)); });
+}
+
 DRYNPU_API const char* drynpu_keep_timeline(int64_t card, int64_t address) {
   return reporting_errors([&] { ledger(narrow(card)).keep_timeline(reinterpret_cast<Timeline*>(address)); });
 }

@@ -62,13 +62,21 @@ void take_result(HostCall& call, c10::IValue& value) {
   }
 }
 
-void compute(const Plan& plan, c10::DispatchKeySet host_key, c10::Stack& stack) {
+void compute(const Plan& plan, c10::DispatchKeySet host_key, uint64_t dtypes, c10::Stack& stack) {
   const bool dense = host_key.has(c10::DispatchKey::Dense);
+  if (dense && needs_conversion(plan.leniency, dtypes)) {
+    return run_converted(plan.op, plan.leniency, stack);
+  }
   if (const auto [substitute, level] = plan.substitute(); dense && substitute && (*substitute)(stack, level)) {
     return;
   }
   const auto narrow_dtype = dense ? widen(plan.matrix_work, {stack.end() - plan.argument_count, stack.end()}) : std::nullopt;
-  plan.op.redispatchBoxed(host_key, &stack);
+  // An operator that the card leaves to the host fails there as it does here.
+  if (dense && has_half_precision(dtypes) && !plan.screen.always_applies() && plan.op.schema().name().starts_with("aten::")) {
+    run_or_retry_in_float32(plan.op, stack);
+  } else {
+    plan.op.redispatchBoxed(host_key, &stack);
+  }
   if (narrow_dtype) {
     narrow_results(plan.matrix_work, *narrow_dtype, {stack.end() - plan.result_count, stack.end()});
   }
@@ -105,7 +113,7 @@ void run(const Plan& plan, c10::DispatchKeySet host_key, c10::Stack& stack) {
   if (generator) {
     *generator = draw_host_generator(generator->isNone() ? default_generator(call.card()) : generator->toGenerator());
   }
-  compute(plan, host_key, stack);
+  compute(plan, host_key, call.traits().dtypes, stack);
   call.write_back();
   for (c10::IValue& result : std::span(stack.end() - plan.result_count, stack.end())) {
     take_result(call, result);
@@ -135,7 +143,8 @@ Plan::Plan(const c10::OperatorHandle& op)
       argument_count(op.schema().arguments().size()),
       result_count(op.schema().returns().size()),
       matrix_work(matrix_work_of(op.schema())),
-      screen(op.schema().name()) {
+      screen(op.schema().name()),
+      leniency(leniency_of(screen.family())) {
   const c10::FunctionSchema& schema = op.schema();
   for (size_t position = 0; position < argument_count; ++position) {
     const c10::Argument& argument = schema.arguments()[position];

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "host_call.h"
+#include "leniency.h"
 #include "widening.h"
 
 namespace drynpu {
@@ -36,6 +37,7 @@ struct Plan {
   size_t result_count;
   MatrixWork matrix_work;
   Screen screen;
+  Leniency leniency;
   std::vector<Argument> arguments;
 
  private:

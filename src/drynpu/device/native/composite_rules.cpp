@@ -4,6 +4,7 @@
 #include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/contiguous_native.h>
 #include <ATen/ops/matmul_native.h>
+#include <ATen/ops/one_hot_native.h>
 #include <ATen/ops/repeat_interleave_native.h>
 #include <ATen/ops/scaled_dot_product_attention_native.h>
 #include <ATen/ops/to_native.h>
@@ -71,6 +72,12 @@ at::Tensor repeat(const at::Tensor& self, Repeats repeats, std::optional<int64_t
   return at::native::repeat_interleave_symint(self, repeats, dim, std::move(size));
 }
 
+// The card also takes int32 classes, and answers in kind.
+at::Tensor encode_one_hot(const at::Tensor& self, int64_t classes) {
+  return self.scalar_type() == at::kInt ? at::native::one_hot(self.to(at::kLong), classes).to(at::kInt)
+                                        : at::native::one_hot(self, classes);
+}
+
 // Why the card would not use its fused kernel, if it would not.
 const char* obstacle_to_fusing(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, const at::Tensor& mask) {
   const auto known = [](const c10::SymInt& size) { return size.maybe_as_int().value_or(4); };
@@ -128,6 +135,7 @@ void register_composite_rules() {
     auto* library = new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
     library->impl("to.dtype", TORCH_FN(to_dtype));
     library->impl("contiguous", TORCH_FN(make_contiguous));
+    library->impl("one_hot", TORCH_FN(encode_one_hot));
     library->impl("matmul", TORCH_FN(matrix_product));
     library->impl("repeat_interleave.self_int", TORCH_FN(repeat<c10::SymInt>));
     library->impl("repeat_interleave.self_Tensor", TORCH_FN(repeat<const at::Tensor&>));

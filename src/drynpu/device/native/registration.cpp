@@ -25,6 +25,7 @@
 #include <ATen/ops/sub_ops.h>
 #include <ATen/ops/sum_ops.h>
 #include <ATen/ops/view_native.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
 #include <unordered_set>
@@ -50,8 +51,9 @@ constexpr const char* kSparseDeviceGeneric[] = {
     "indices", "values", "sparse_resize_", "sparse_resize_and_clear_", "resize_as_sparse_", "copy_",
     "copy_sparse_to_sparse_", "clone", "zero_", "is_pinned", "_pin_memory"};
 
-// Composites that choose a kernel by device, and would find none for ours.
-constexpr const char* kRunWholeOnHost[] = {"convolution", "_convolution", "convolution_backward"};
+// Composites that choose a kernel by device and would find none for ours, and one that is a single kernel on the card.
+constexpr const char* kRunWholeOnHost[] = {
+    "convolution", "_convolution", "convolution_backward", "binary_cross_entropy_with_logits"};
 
 // One dispatch key's kernels. The first kernel given for an operator stands.
 class Table {
@@ -141,6 +143,15 @@ void register_sparse() {
   table.add_boxed_for_the_rest();
 }
 
+// torch 2.7 lacks this for our device, so that an operator with no derivative, as c10d's are, cannot be called at all.
+void ensure_autograd_fallback() {
+  constexpr auto key = c10::DispatchKey::AutogradPrivateUse1;
+  if (!c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(key)) {
+    auto* library = new torch::Library(torch::Library::IMPL, "_", key, __FILE__, __LINE__);
+    library->fallback(torch::autograd::basicAutogradNotImplementedFallback());
+  }
+}
+
 std::vector<at::Tensor> host_aliases(std::vector<at::Tensor> tensors) {
   std::transform(tensors.begin(), tensors.end(), tensors.begin(), host_alias);
   return tensors;
@@ -163,6 +174,7 @@ void register_aliasing() {
 } // namespace
 
 void register_operators() {
+  ensure_autograd_fallback();
   register_aliasing();
   register_dense();
   register_sparse();

@@ -26,6 +26,9 @@ class Screen {
       apply_limits(traits);
     }
   }
+  bool always_applies() const {
+    return always_;
+  }
   const std::string& family() const {
     return family_;
   }

@@ -32,7 +32,7 @@ def meet(name: str, **facts: Any) -> str:
     if is_allowed(name):
         return ""
     rule, sink = RULES[name], recorder()
-    keeps_going = rule.severity == "error" and policy().keep_going and sink is not None
+    keeps_going = rule.severity == "error" and rule.has_result and policy().keep_going and sink is not None
     if sink:
 
         def describe() -> dict[str, Any]:
@@ -48,10 +48,10 @@ def meet(name: str, **facts: Any) -> str:
     return _error_text(rule, facts) if rule.severity == "error" and not keeps_going else ""
 
 
-def refuse(name: str, error: type[Exception] = RuntimeError, **facts: Any) -> None:
+def refuse(name: str, **facts: Any) -> None:
     """Raises as the card does. Returns if the rule is allowed, or the run keeps going."""
     if text := meet(name, **facts):
-        raise error(text)
+        raise RULES[name].error(text)
 
 
 def error_code_line(code: str) -> str:

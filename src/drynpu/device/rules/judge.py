@@ -11,13 +11,14 @@ from drynpu.ascend import rules
 from drynpu.device import core
 from drynpu.device.rules.enforce import is_allowed, meet
 from drynpu.device.runtime import options
+from drynpu.device.untraced import untraced
 from drynpu.findings.locate import frames
 
 APPLIES = "applies"  # the answer for a note that changes what the call does
 _KERNEL_NAMES = {"copy": "aclnnInplaceCopy", "fill": "aclnnInplaceFillScalar", "zero": "aclnnInplaceZero"}
 # Code that stands in for the vendor's own, whose steps the card never takes.
 _STAND_INS = (
-    *(f"drynpu.device.{module}" for module in ("batch_norm", "hccl", "lenient", "ops", "recurrent")),
+    *(f"drynpu.device.{module}" for module in ("batch_norm", "hccl", "ops", "recurrent")),
     *("torch.amp.grad_scaler", "torch._tensor_str"),
 )
 _PASSING_THROUGH = (__name__, "torch._ops", "torch._library", "torch.library", "torch._compile", "torch.utils._device")
@@ -29,7 +30,7 @@ _library = torch.library.Library("drynpu", "FRAGMENT")
 
 def register() -> None:
     _library.define("judge(str rule, str operator, str dtypes, int rank, str detail) -> str")
-    _library.impl("judge", _judge, "CPU")
+    _library.impl("judge", untraced(_judge), "CPU")
     for operator, limits in rules.limits().items():
         for limit in limits:
             core.call("watch", operator, ",".join(limit.dtypes), limit.max_rank)
@@ -42,7 +43,7 @@ def _judge(rule: str, operator: str, dtypes: str, rank: int, detail: str) -> str
         return ""
     if not rule:
         return apply_limits(operator, dtypes.split(","), rank)
-    if is_allowed(rule) or not _holds(rule, operator, caller):
+    if is_allowed(rule) or not _holds(rule, operator, detail, caller):
         return ""
     refusal = meet(rule, dtype=dtypes, detail=detail, brief=detail.partition(" (")[0], **_facts(operator, rank))
     return APPLIES if rules.RULES[rule].severity == "note" else refusal
@@ -65,7 +66,9 @@ def apply_limits(operator: str, dtypes: list[str], rank: int) -> str:
     return ""
 
 
-def _holds(rule: str, operator: str, caller: FrameType | None) -> bool:
+def _holds(rule: str, operator: str, detail: str, caller: FrameType | None) -> bool:
+    if rule == "device-mismatch":  # the vendor's tests write to a host tensor through indices on the card
+        return not (operator == "_index_put_impl" and "and cpu! (when checking argument 'self'" in detail)
     if rule == "complex-jit":
         return not options.is_jit_compile_false()
     if rule == "sparse-kernel":

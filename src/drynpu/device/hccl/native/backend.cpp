@@ -1,6 +1,5 @@
 // A c10d backend that hands every call to Python, where bridge.py is the other side. torch cannot take a backend
 // written in Python, and a Python ProcessGroup is bypassed by its C++ callers and cannot share a group with gloo.
-#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/library.h>
 
@@ -197,19 +196,9 @@ void complete(const Handle& promise, std::optional<std::string> error, bool repo
   static_cast<Promise&>(*promise).complete(error, report_if_unseen);
 }
 
-// torch 2.7 lacks this for our device, so that an operator with no derivative, as c10d's are, cannot be called at all.
-void ensure_autograd_fallback() {
-  constexpr auto key = c10::DispatchKey::AutogradPrivateUse1;
-  if (!c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(key)) {
-    auto* library = new torch::Library(torch::Library::IMPL, "_", key, __FILE__, __LINE__);
-    library->fallback(torch::autograd::basicAutogradNotImplementedFallback());
-  }
-}
-
 } // namespace
 
 TORCH_LIBRARY(drynpu_hccl, library) {
-  ensure_autograd_fallback();
   library.def(
       "issue(int backend, str name, Tensor[] outputs, Tensor[] inputs, int peer, int tag, int[] output_splits, "
       "int[] input_splits, int card, int reduce_op, float? factor, int timeout_ms, bool blocking) "

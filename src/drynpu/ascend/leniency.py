@@ -1,0 +1,27 @@
+"""What the card accepts and torch's CPU kernels refuse, from the vendor's own operator tests.
+
+Besides these, any operator that the card has, and that the CPU lacks in half precision, is computed in float32.
+"""
+
+from enum import IntEnum
+
+
+class Leniency(IntEnum):
+    FLOAT32_INSIDE = 1  # the CPU refuses half precision in words of its own, or rounds at every step
+    MIXED_FLOATS = 2  # half precision beside float32
+    INT32_TARGET = 3
+    INTEGERS_AS_FLOATS = 4
+
+
+_OPERATORS = {
+    Leniency.FLOAT32_INSIDE: """
+        _add_relu binary_cross_entropy_with_logits grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d
+        grid_sampler_3d_backward
+    """,
+    Leniency.MIXED_FLOATS: "addmv",
+    Leniency.INT32_TARGET: """
+        multilabel_margin_loss_forward nll_loss_backward nll_loss_forward nll_loss2d_backward nll_loss2d_forward
+    """,
+    Leniency.INTEGERS_AS_FLOATS: "hardsigmoid",
+}
+LENIENCIES = {operator: kind for kind, operators in _OPERATORS.items() for operator in operators.split()}

@@ -1,0 +1,106 @@
+#include "leniency.h"
+
+#include <span>
+#include <unordered_map>
+
+namespace drynpu {
+namespace {
+
+constexpr c10::DispatchKeySet kHostKernel(c10::DispatchKey::CPU);
+
+auto& leniencies = *new std::unordered_map<std::string, Leniency>;
+
+bool contains(uint64_t dtypes, at::ScalarType dtype) {
+  return dtypes >> static_cast<int>(dtype) & 1;
+}
+
+// The dtype that the CPU's kernel takes in place of this one.
+at::ScalarType accepted_for(Leniency leniency, at::ScalarType dtype) {
+  switch (leniency) {
+    case Leniency::kInt32Target:
+      return dtype == at::kInt ? at::kLong : dtype;
+    case Leniency::kIntegersAsFloats:
+      return dtype == at::kInt ? at::kFloat : dtype;
+    default:
+      return dtype == at::kHalf || dtype == at::kBFloat16 ? at::kFloat : dtype;
+  }
+}
+
+} // namespace
+
+void set_leniency(const char* family, Leniency leniency) {
+  leniencies[family] = leniency;
+}
+
+Leniency leniency_of(const std::string& family) {
+  const auto found = leniencies.find(family);
+  return found == leniencies.end() ? Leniency::kNone : found->second;
+}
+
+bool has_half_precision(uint64_t dtypes) {
+  return contains(dtypes, at::kHalf) || contains(dtypes, at::kBFloat16);
+}
+
+bool needs_conversion(Leniency leniency, uint64_t dtypes) {
+  switch (leniency) {
+    case Leniency::kNone:
+      return false;
+    case Leniency::kFloat32Inside:
+      return has_half_precision(dtypes) && !contains(dtypes, at::kFloat);
+    case Leniency::kMixedFloats:
+      return has_half_precision(dtypes) && contains(dtypes, at::kFloat);
+    default:
+      return contains(dtypes, at::kInt);
+  }
+}
+
+void run_converted(const c10::OperatorHandle& op, Leniency leniency, c10::Stack& stack) {
+  const std::vector<c10::Argument>& parameters = op.schema().arguments();
+  std::vector<std::pair<at::Tensor, at::Tensor>> written; // each argument, and its stand-in
+  std::optional<at::ScalarType> given;
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    c10::IValue& value = stack[stack.size() - parameters.size() + index];
+    const at::Tensor tensor = value.isTensor() ? value.toTensor() : at::Tensor();
+    if (tensor.defined() && accepted_for(leniency, tensor.scalar_type()) != tensor.scalar_type()) {
+      given = tensor.scalar_type();
+      value = tensor.to(accepted_for(leniency, *given));
+      if (parameters[index].alias_info() && parameters[index].alias_info()->isWrite()) {
+        written.emplace_back(tensor, value.toTensor());
+      }
+    }
+  }
+  leniency == Leniency::kInt32Target ? run_or_retry_in_float32(op, stack) : op.redispatchBoxed(kHostKernel, &stack);
+  for (const auto& [tensor, stand_in] : written) {
+    tensor.resize_as_(stand_in).copy_(stand_in);
+  }
+  const bool narrows = given && leniency != Leniency::kMixedFloats && leniency != Leniency::kInt32Target;
+  for (c10::IValue& result : std::span(stack.end() - op.schema().returns().size(), stack.end())) {
+    if (!result.isTensor() || !result.toTensor().defined()) {
+      continue;
+    }
+    const auto found = std::ranges::find_if(written, [&](const auto& pair) { return pair.second.is_same(result.toTensor()); });
+    if (found != written.end()) {
+      result = found->first;
+    } else if (narrows && result.toTensor().scalar_type() == at::kFloat) {
+      result = result.toTensor().to(*given);
+    }
+  }
+}
+
+void run_or_retry_in_float32(const c10::OperatorHandle& op, c10::Stack& stack) {
+  c10::Stack untouched = stack;
+  try {
+    op.redispatchBoxed(kHostKernel, &stack);
+  } catch (const c10::Error& error) {
+    const std::string_view text = error.what_without_backtrace();
+    const bool lacks_dtype = text.find("not implemented for 'Half'") != text.npos ||
+        text.find("not implemented for 'BFloat16'") != text.npos;
+    if (!lacks_dtype) {
+      throw;
+    }
+    stack = std::move(untouched);
+    run_converted(op, Leniency::kFloat32Inside, stack);
+  }
+}
+
+} // namespace drynpu

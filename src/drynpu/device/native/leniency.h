@@ -1,0 +1,22 @@
+// Runs what the card accepts and the CPU's kernel refuses, by converting the arguments and the results.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace drynpu {
+
+// The values of drynpu.ascend.leniency.Leniency.
+enum class Leniency { kNone, kFloat32Inside, kMixedFloats, kInt32Target, kIntegersAsFloats };
+
+void set_leniency(const char* family, Leniency leniency);
+Leniency leniency_of(const std::string& family);
+
+// `dtypes` has a bit for each ScalarType among the card's tensors.
+bool has_half_precision(uint64_t dtypes);
+bool needs_conversion(Leniency leniency, uint64_t dtypes);
+
+// The two take host arguments on the stack, and leave the results there.
+void run_converted(const c10::OperatorHandle& op, Leniency leniency, c10::Stack& stack);
+void run_or_retry_in_float32(const c10::OperatorHandle& op, c10::Stack& stack);
+
+} // namespace drynpu

@@ -1,0 +1,58 @@
+"""What the card accepts and the CPU's kernels refuse."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from helpers import assert_same
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: F.pdist(x[0, 0]),
+        lambda x: torch.cdist(x[0], x[1], p=1),
+        lambda x: F.avg_pool3d(x, 2),
+        lambda x: F.interpolate(x, size=3, mode="bilinear", antialias=True),
+        lambda x: F.binary_cross_entropy_with_logits(x[0], x[1], reduction="none"),
+    ],
+)
+def test_half_precision_is_computed_in_float32(call, dtype):
+    values = torch.rand(2, 4, 6, 6).to(dtype)
+    on_npu, wide = values.npu().requires_grad_(), values.float().requires_grad_()
+    actual, expected = call(on_npu), call(wide)
+    actual.sum().backward(), expected.sum().backward()
+    assert_same(actual, expected.to(dtype))
+    assert_same(on_npu.grad, wide.grad.to(dtype), rtol=0.03, atol=0.03)
+
+
+def test_in_place_and_out_forms():
+    values, out = torch.tensor([-2.0, 1]).half().npu(), torch.empty(0).half().npu()
+    assert torch._add_relu(values, values, out=out) is out and torch._add_relu_(values, values) is values
+    for result in (out, values):
+        assert_same(result, torch.tensor([0.0, 2]).half())
+
+
+@pytest.mark.parametrize("shape", [(5,), (5, 2, 2)])
+def test_int32_targets(shape):
+    logits, target = torch.randn(5, 3, *shape[1:]), torch.randint(3, shape)
+    on_npu, on_cpu = logits.npu().requires_grad_(), logits.requires_grad_()
+    actual, expected = F.cross_entropy(on_npu, target.int().npu()), F.cross_entropy(on_cpu, target)
+    actual.backward(), expected.backward()
+    assert_same(actual, expected)
+    assert_same(on_npu.grad, on_cpu.grad)
+
+
+def test_int32_classes():
+    assert_same(F.one_hot(torch.tensor([1, 0]).int().npu()), torch.tensor([[0, 1], [1, 0]]).int())
+
+
+def test_a_host_tensor_can_be_written_through_indices_on_the_card():
+    places = torch.tensor([1, 1]).npu()
+    assert places.is_npu and torch.zeros(2).index_put((places,), torch.ones(2), accumulate=True).tolist() == [0, 2]
+
+
+def test_an_operator_left_to_the_host_fails_as_the_host_does():
+    with pytest.raises(RuntimeError, match="Half"):
+        torch.linalg.cholesky(torch.eye(2).half().npu())
