@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from drynpu import __version__
+from drynpu.cli.consistency import audit, check, support, verify
 from drynpu.cli.doctor import doctor
 from drynpu.cli.rules import rules
 from drynpu.cli.run import run
@@ -24,7 +25,11 @@ class _Commands(click.Group):
             ctx.exit(BAD_INPUT)
 
 
-@click.group(cls=_Commands, commands=[run, doctor, rules], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[run, doctor, rules, audit, support, check, verify],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__, prog_name="drynpu")
 def main() -> None:
     """A dry run for the Ascend NPU, on any machine. Not affiliated with Huawei."""

@@ -1,0 +1,229 @@
+"""`drynpu audit`, `support`, `check` and `verify`: four views of one inquiry, which share their options.
+
+The work is imported inside the commands, so that `drynpu run` and `--help` do not pay for it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from drynpu.errors import DrynpuError, say
+
+if TYPE_CHECKING:
+    from drynpu.consistency.environments import Environment
+    from drynpu.consistency.inquiry import Inquiry
+
+_Command = Callable[..., None]
+_PATH = click.Path(path_type=Path, readable=False)
+_SUFFIXES = {".json": "json", ".md": "markdown", ".html": "html", ".htm": "html"}
+
+
+def _options(*options: Callable[[_Command], _Command]) -> Callable[[_Command], _Command]:
+    def decorate(command: _Command) -> _Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+_common = _options(
+    click.argument("apis", nargs=-1, metavar="API..."),
+    click.option("--from", "lists", type=_PATH, multiple=True, metavar="FILE", help="A list of APIs; - is stdin."),
+    click.option("--members", is_flag=True, help="Expand each module or class to its public APIs."),
+    click.option(
+        "--format",
+        "form",
+        type=click.Choice(["text", "json", "markdown", "html"], case_sensitive=False),
+        help="[default: as the suffix of --output says, else text; html for verify --members]",
+    ),
+    click.option("--lang", type=click.Choice(["en", "zh"], case_sensitive=False), default="en", help="[default: en]"),
+    click.option("-o", "--output", type=_PATH, metavar="FILE", help="Write the report here, and not to stdout."),
+)
+_tests = click.option("--tests", type=_PATH, metavar="DIR", help="The test folder of a PyTorch checkout, or any other.")
+_trace = click.option("--trace", is_flag=True, help="Run the candidate tests, to confirm that they call the API.")
+_chip = click.option("--chip", metavar="CHIP", help="A2, A3, 950DT, or a chip such as 910B3. [default: A2]")
+_docs = click.option("--docs", type=_PATH, metavar="DIR", help="Your copy of the vendor's support pages.")
+_running = _options(
+    click.option("--python", "pythons", multiple=True, metavar="EXE", help="Run tests with this Python."),
+    click.option(
+        "--max-tests",
+        type=click.IntRange(0),
+        default=5,
+        metavar="N",
+        help="Suite tests to run per API. [default: 5]",
+    ),
+    click.option(
+        "--timeout", type=click.FloatRange(0, min_open=True), default=60, metavar="S", help="Per test. [default: 60]"
+    ),
+)
+
+
+def _begin(command: str, options: dict[str, Any]) -> Inquiry:
+    """Reads the inputs, so that a bad one is refused before anything slow."""
+    from drynpu.consistency.inquiry import Inquiry
+    from drynpu.consistency.names import read_list
+
+    # So that a terminated run stops its workers, as an interrupted one does.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    names = [*options["apis"], *(name for path in options["lists"] for name in read_list(path))]
+    if not names and (command != "check" or options["members"]):
+        raise DrynpuError(f"no API is named. Give names or --from FILE, as in: drynpu {command} torch.add")
+    if options.get("trace") and not options["tests"]:
+        raise DrynpuError("--trace runs the tests of a suite. Give --tests DIR.")
+    if options["output"] and options["output"].is_dir():
+        raise DrynpuError(f"--output: {options['output']} is a folder. Name a file.")
+    environment = _environments(options)[0]
+    inquiry = Inquiry(command, names)
+    if options.get("docs"):
+        inquiry.open_docs(options["docs"])
+    if options.get("tests"):
+        inquiry.open_suite(options["tests"])
+    if options["members"]:
+        inquiry.expand_members(environment)
+    if not names:
+        inquiry.take_bundled_apis()
+    return inquiry
+
+
+def _environments(options: dict[str, Any]) -> list[Environment]:
+    from drynpu.consistency.environments import Environment
+
+    return list(dict.fromkeys(map(Environment.of, options.get("pythons") or [sys.executable])))
+
+
+def _family(options: dict[str, Any]) -> str:
+    from drynpu.ascend.support import find_family
+
+    return find_family("A2" if options["chip"] is None else options["chip"])
+
+
+def _start_devices(inquiry: Inquiry, options: dict[str, Any]) -> None:
+    from drynpu.ascend.chips import find_chip
+
+    try:
+        model = find_chip(options["chip"] or "").model
+    except DrynpuError:  # a family, which bears on the vendor's docs alone
+        model = None
+    inquiry.look_up_on([environment.with_device(model) for environment in _environments(options)])
+
+
+def _form(options: dict[str, Any], default: str = "text") -> str:
+    suffix = options["output"].suffix.lower() if options["output"] else ""
+    return str(options["form"] or _SUFFIXES.get(suffix, default))
+
+
+def _finish(inquiry: Inquiry, options: dict[str, Any], form: str) -> None:
+    from drynpu.consistency.files import write_file
+    from drynpu.consistency.report import data, markdown, statements, text
+
+    report, language, output = data.as_data(inquiry.report), options["lang"], options["output"]
+    if form == "html":
+        from drynpu.consistency.report.page import as_html
+
+        content = as_html(report, language)
+        if not output and sys.stdout.isatty():
+            names = (Path(f"drynpu-report{f'-{n}' if n else ''}.html") for n in itertools.count())
+            output = next(name for name in names if not os.path.lexists(name))
+    elif form == "markdown":
+        content = markdown.as_markdown(report, language, options.get("pull_request", False))
+    else:
+        content = json.dumps(report, indent=2) + "\n" if form == "json" else text.as_text(report, language)
+    content = content.encode(errors="replace").decode()
+    if output:
+        write_file(output, content)
+        say(f"wrote {output}")
+    else:
+        click.echo(content.encode(), nl=False)
+    if output or form != "text":
+        says = statements.Statements(report)
+        for result in report["results"]:
+            if lines := says.missing(result):
+                say(f"{statements.one_line(result['api'])}: {' '.join(lines)}")
+    sys.exit(inquiry.report.exit_status)
+
+
+@click.command()
+@_options(_common, _tests, _trace, _running)
+def audit(**options: Any) -> None:
+    """Find how a test suite covers APIs: directly, indirectly or not.
+
+    The suite is read, not run, unless --trace is given.
+    """
+    if not options["tests"]:
+        raise DrynpuError("audit needs a suite. Give --tests the test folder of a PyTorch checkout.")
+    if len(options["pythons"]) > options["trace"]:
+        raise DrynpuError("audit takes one --python, and only with --trace.")
+    inquiry = _begin("audit", options)
+    inquiry.look_up()
+    inquiry.audit()
+    if options["trace"]:
+        inquiry.trace(_environments(options)[0], options["max_tests"], options["timeout"])
+    _finish(inquiry, options, _form(options))
+
+
+@click.command()
+@_options(_common, _chip, _docs)
+def support(**options: Any) -> None:
+    """Say what the vendor's docs say of APIs, per chip, with dtypes."""
+    family = _family(options)
+    inquiry = _begin("support", options)
+    inquiry.look_up()
+    inquiry.support(family)
+    _finish(inquiry, options, _form(options))
+
+
+@click.command()
+@_options(_common, _tests, _running)
+@click.option("--chip", metavar="CHIP", help="The chip to simulate, such as 910B3.")
+def check(**options: Any) -> None:
+    """Run the checks for APIs on the npu; with no API, all that are bundled.
+
+    A card is used where one works, and otherwise the dry run. The exit status is 1 if a check fails.
+    """
+    if options["chip"] is not None and _family(options) != "A2":
+        raise DrynpuError(f"--chip: {options['chip']} cannot be simulated. Choose one of the A2 family, such as 910B3.")
+    inquiry = _begin("check", options)
+    _start_devices(inquiry, options)
+    if options["tests"]:
+        inquiry.audit()
+    inquiry.check(options["max_tests"], options["timeout"])
+    _finish(inquiry, options, _form(options))
+
+
+@click.command()
+@_options(_common, _tests, _trace, _chip, _docs, _running)
+@click.option("--pull-request", is_flag=True, help="Write the Markdown of a pull request's description.")
+@click.option("--emit-test", type=_PATH, metavar="DIR", help="Write each API's check, or a skeleton, into DIR.")
+def verify(**options: Any) -> None:
+    """Audit, look up and check APIs, and conclude what has to be done.
+
+    Repeat --python for a matrix of torch versions. The exit status is 0 if no check fails, 1 if one does, and 2 on
+    bad input.
+    """
+    family, folder = _family(options), options["emit_test"]
+    form = _form(options, "markdown" if options["pull_request"] else "html" if options["members"] else "text")
+    if options["pull_request"] and form != "markdown":
+        raise DrynpuError(f"--pull-request writes Markdown, not {form}. Give --format markdown.")
+    if folder and folder.exists() and not folder.is_dir():
+        raise DrynpuError(f"--emit-test: {folder} is a file. Name a folder.")
+    inquiry = _begin("verify", options)
+    _start_devices(inquiry, options)
+    if options["tests"]:
+        inquiry.audit()
+    if options["trace"]:
+        inquiry.trace(_environments(options)[0], options["max_tests"], options["timeout"])
+    inquiry.support(family)
+    inquiry.check(options["max_tests"], options["timeout"])
+    if folder:
+        inquiry.emit_tests(folder)
+    _finish(inquiry, options, form)

@@ -1,0 +1,205 @@
+"""The facts of a folder of Python files, kept in SQLite so that only changed files are read again."""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import marshal
+import multiprocessing
+import os
+import sqlite3
+import stat
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from drynpu.cache import cache_folder, why_unwritable
+from drynpu.consistency.audit.facts import Facts, Symbol, Use, module_id
+from drynpu.consistency.audit.scan import scan
+
+MAX_FILE_SIZE = 8 * 2**20
+_PARALLEL_FROM = 2 * 2**20  # bytes of source; below it, starting processes costs more than it saves
+_MAX_PROCESSES = 4
+_SCHEMA = """
+create table if not exists files (file text primary key, stamp text, problem text, tests int, symbols blob);
+create table if not exists uses (name text, file text, uses blob);
+create index if not exists uses_by_name on uses (name);
+create index if not exists uses_by_file on uses (file);
+"""
+
+Progress = Callable[[int, int], None]  # files done, and in all
+
+
+class _Scanned(NamedTuple):
+    problem: str
+    tests: int
+    symbols: bytes
+    uses: list[tuple[str, bytes]]
+
+
+def _read(path: str, root: str, file: str) -> Facts:
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError("not a regular file")
+    if status.st_size > MAX_FILE_SIZE:
+        raise ValueError(f"larger than {MAX_FILE_SIZE // 2**20} MiB")
+    source = Path(path).read_bytes()
+    try:
+        source.decode()
+    except UnicodeDecodeError:
+        if b"coding" not in source[:200]:  # saved by a Windows editor
+            return scan(source.decode("utf-16" if source[:2] in (b"\xff\xfe", b"\xfe\xff") else "gb18030"), root, file)
+    return scan(source, root, file)
+
+
+def _scan_file(job: tuple[str, str, str]) -> _Scanned:
+    # A syntax tree has no cycles, and collecting while one grows takes a third of the time.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        facts, problem = _read(*job), ""
+    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        facts = Facts({}, [], {}, 0)
+        too_deep = isinstance(error, RecursionError | MemoryError)
+        problem = "nested too deeply" if too_deep else getattr(error, "strerror", None) or str(error)
+    finally:
+        if was_enabled:
+            gc.enable()
+    symbols = marshal.dumps(({name: tuple(symbol) for name, symbol in facts.symbols.items()}, facts.stars))
+    uses = [(name, marshal.dumps([tuple(use) for use in uses])) for name, uses in facts.uses.items()]
+    return _Scanned(problem, facts.tests, symbols, uses)
+
+
+@cache
+def _scanner_version() -> bytes:
+    sources = [Path(__file__).with_name(f"{name}.py") for name in ("facts", "values", "expressions", "scan", "index")]
+    return b"".join([sys.version.encode(), *(source.read_bytes() for source in sources)])
+
+
+def _connect(folder: Path, root: str) -> sqlite3.Connection:
+    key = hashlib.sha256(os.fsencode(folder) + root.encode() + _scanner_version()).hexdigest()[:24]
+    place = cache_folder() / "audit" / f"{key}.sqlite"
+    if not why_unwritable(place.parent):
+        for _ in range(2):
+            try:
+                database = sqlite3.connect(place, timeout=300)
+                database.executescript(f"pragma synchronous = off; {_SCHEMA}")
+                if database.execute("pragma quick_check(1)").fetchone() == ("ok",):
+                    return database
+            except sqlite3.DatabaseError:
+                pass
+            place.unlink(missing_ok=True)  # damaged
+    database = sqlite3.connect(":memory:")
+    database.executescript(_SCHEMA)
+    return database
+
+
+class Index:
+    """`root` is the first part of the ids of the folder's modules. Files are scanned when first needed."""
+
+    def __init__(self, folder: Path, root: str, suffixes: tuple[str, ...] = (".py",)) -> None:
+        self.root = root
+        self.folder = folder.parent if folder.is_file() else folder
+        self.unlisted: dict[str, str] = {}
+        self.files = [folder.name] if folder.is_file() else sorted(self._walk(suffixes))
+        self.modules: dict[str, str] = {}
+        for file in self.files:
+            self.modules.setdefault(module_id(root, file), file)  # a.py sorts before a.pyi
+        self.packages = {module.rsplit("/", n)[0] for module in self.modules for n in range(1, module.count("/") + 1)}
+        self._database = _connect(folder.resolve(), root)
+        self._stamps = dict(self._database.execute("select file, stamp from files"))
+        self._fresh: set[str] = set()
+        self._symbols: dict[str, tuple[dict[str, Symbol], list[str]]] = {}
+
+    def _walk(self, suffixes: tuple[str, ...]) -> Iterator[str]:
+        def note(error: OSError) -> None:
+            self.unlisted[os.path.relpath(error.filename, self.folder)] = error.strerror or str(error)
+
+        seen = set()
+        for parent, folders, files in os.walk(self.folder, onerror=note, followlinks=True):
+            real = os.path.realpath(parent)
+            if real in seen or "pyvenv.cfg" in files:
+                folders.clear()
+                continue
+            seen.add(real)
+            ignored = ("__pycache__", "site-packages", "include") if self.root == "torch" else ("site-packages",)
+            folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in ignored)
+            prefix = Path(parent).relative_to(self.folder).as_posix() + "/"
+            for name in files:
+                if name.endswith(suffixes) and not name.startswith("."):
+                    file = (prefix + name).removeprefix("./")
+                    if file.isprintable():
+                        yield file
+                    else:
+                        self.unlisted[ascii(file)] = "its name is not text"
+
+    def _stamp(self, file: str) -> tuple[str, int]:
+        try:
+            status = os.stat(os.path.join(self.folder, file))
+        except OSError:
+            return "", 0
+        return f"{status.st_mtime_ns} {status.st_ctime_ns} {status.st_size}", status.st_size
+
+    def update(self, files: list[str], progress: Progress | None = None) -> None:
+        stamps = {file: self._stamp(file) for file in files if file not in self._fresh}
+        stale = [file for file, (stamp, _) in stamps.items() if self._stamps.get(file) != stamp]
+        self._fresh.update(stamps)
+        if not stale:
+            return
+        jobs = [(os.path.join(self.folder, file), self.root, file) for file in stale]
+        scanned = _scan_all(jobs, sum(stamps[file][1] for file in stale))
+        with self._database as database:
+            for done, (file, result) in enumerate(zip(stale, scanned, strict=True), 1):
+                database.execute("delete from uses where file = ?", (file,))
+                database.execute("replace into files values (?, ?, ?, ?, ?)", (file, stamps[file][0], *result[:3]))
+                database.executemany("insert into uses values (?, ?, ?)", [(n, file, u) for n, u in result.uses])
+                if progress:
+                    progress(done, len(stale))
+
+    def count_tests(self) -> int:
+        rows = self._database.execute("select file, tests from files")
+        return sum(tests for file, tests in rows if file in self._fresh)
+
+    def problems(self) -> dict[str, str]:
+        """The files that were skipped, and why."""
+        rows = self._database.execute("select file, problem from files where problem != '' order by file")
+        return {**self.unlisted, **{file: problem for file, problem in rows if file in self._fresh}}
+
+    def symbols(self, module: str) -> tuple[dict[str, Symbol], list[str]]:
+        """A module's definitions, and the modules that it imports everything from."""
+        if module not in self._symbols:
+            self._symbols[module] = {}, []
+            if file := self.modules.get(module):
+                self.update([file])
+                [blob] = self._database.execute("select symbols from files where file = ?", (file,)).fetchone()
+                symbols, stars = marshal.loads(blob)
+                self._symbols[module] = {name: Symbol(*fields) for name, fields in symbols.items()}, stars
+        return self._symbols[module]
+
+    def names(self) -> list[str]:
+        return [name for [name] in self._database.execute("select distinct name from uses")]
+
+    def defines_member(self, name: str) -> bool:
+        """Whether some class in the folder has a method or attribute of this name."""
+        rows = self._database.execute("select file from files where instr(symbols, ?)", (f".{name}".encode(),))
+        modules = [module_id(self.root, file) for [file] in rows.fetchall() if file in self._fresh]
+        return any(key.endswith(f".{name}") for module in modules for key in self.symbols(module)[0])
+
+    def uses(self, name: str, files: list[str] | None = None) -> list[tuple[str, Use]]:
+        """The uses of a name in some files, or else in all that were updated."""
+        self.update(files or [])
+        wanted = self._fresh if files is None else set(files)
+        rows = self._database.execute("select file, uses from uses where name = ? order by file", (name,))
+        return [(file, Use(*use)) for file, blob in rows if file in wanted for use in marshal.loads(blob)]
+
+
+def _scan_all(jobs: list[tuple[str, str, str]], size: int) -> Iterator[_Scanned]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if size < _PARALLEL_FROM or cores < 2 or len(jobs) < 8:
+        yield from map(_scan_file, jobs)
+        return
+    with ProcessPoolExecutor(min(cores, _MAX_PROCESSES), multiprocessing.get_context("spawn")) as pool:
+        yield from pool.map(_scan_file, jobs, chunksize=4)

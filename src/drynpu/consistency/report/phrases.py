@@ -1,0 +1,178 @@
+"""Every sentence of a report, in English and in Chinese."""
+
+# ruff: noqa: RUF001
+from __future__ import annotations
+
+LANGUAGES = ("en", "zh")
+
+PHRASES: dict[str, tuple[str, str]] = {
+    # Headings
+    "title": ("{api}: API consistency verdict", "{api} API 一致性验证结论"),
+    "title_many": ("API consistency verdict for {count} APIs", "{count} 个 API 的一致性验证结论"),
+    "environment": ("Verification environment", "验证环境"),
+    "use": ("Usage scenario", "使用场景"),
+    "description": ("API description", "API 功能说明"),
+    "coverage": ("Community test coverage", "社区用例覆盖"),
+    "adaptation": ("NPU adaptation analysis", "NPU 适配分析"),
+    "verification": ("Functional verification", "功能验证"),
+    "tests": ("Tests to add", "test 用例补齐"),
+    "docs": ("Documentation and API changes", "资料 / API 补齐判定"),
+    "conclusion": ("Conclusion", "结论"),
+    "pr_source": ("Source of the change", "【合入来源】"),
+    "pr_plan": ("Proposed change", "【修改方案】"),
+    "pr_completeness": ("Test completeness", "测试用例完备性说明"),
+    "pr_adaptation": ("NPU adaptation", "NPU 适配方案"),
+    "pr_files": ("Changed files", "变更文件"),
+    "pr_docs": ("Documentation changes", "【资料变更】"),
+    "pr_interface": ("Interface changes", "【接口变更】"),
+    "pr_verification": ("Functional verification", "【功能验证】"),
+    "pr_checklist": ("Checklist", "【CheckList】"),
+    "support": ("Vendor's documentation", "官方资料支持情况"),
+    "results": ("Results", "结果"),
+    # Names
+    "absent": ("torch {torch} has no such API.", "torch {torch} 中没有该 API。"),
+    "invalid": (
+        "This is not an API's name. Give one such as torch.add.",
+        "这不是 API 名称，请使用 torch.add 这样的名称。",
+    ),
+    "suggest": ("Did you mean {names}?", "是否想输入 {names}？"),
+    "kind": ("{article} {kind} of {parent}.", "{parent} 的{kind}。"),
+    "function": ("function", "函数"),
+    "method": ("method", "方法"),
+    "class": ("class", "类"),
+    "module": ("module", "模块"),
+    "attribute": ("attribute", "属性"),
+    "called": ("It is called as {call}.", "调用形式：{call}。"),
+    "value": ("Its value is {value}.", "取值为 {value}。"),
+    "no_docstring": ("It has no docstring.", "该 API 没有 docstring。"),
+    "used_in": ("A test uses it as {source} ({place}).", "用例中的用法：{source}（{place}）。"),
+    # The environment
+    "simulated": (
+        "The device was SIMULATED: drynpu computed on the host's CPU. This is a dry run, not a result from a card.",
+        "设备为模拟设备（SIMULATED）：由 drynpu 在主机 CPU 上计算。这是模拟运行，不是真实昇腾硬件上的结果。",
+    ),
+    "real": ("The device was a real card, not simulated.", "设备为真实昇腾硬件，非模拟。"),
+    "mixed": (
+        "Some devices were SIMULATED on the host's CPU. Their rows are dry runs, not results from a card.",
+        "部分设备为模拟设备（SIMULATED），对应各行是模拟运行，不是真实昇腾硬件上的结果。",
+    ),
+    "simulated_chip": ("{chip} (simulated)", "{chip}（模拟）"),
+    "stand_in": ("drynpu {version}", "drynpu {version}"),
+    "device": ("Device", "设备"),
+    "system": ("System", "操作系统"),
+    # Coverage
+    "suite": (
+        "Searched {tests} tests in {files} files of {folder}.",
+        "已检索 {folder} 的 {files} 个文件、{tests} 个用例。",
+    ),
+    "skipped_files": (
+        "Files that could not be read and were skipped: {count} ({files}).",
+        "无法读取而跳过的文件：{count} 个（{files}）。",
+    ),
+    "unknown": (
+        "Coverage is unknown. To learn it, {note}.",
+        "覆盖情况未知。请用 --tests 指定 PyTorch 源码的 test 目录（{clone}）。",
+    ),
+    "direct": ("Directly covered. Tests that assert on it: {count}.", "有直接用例：{count} 个用例对其做了断言。"),
+    "indirect": (
+        "Not directly covered: no test was found that asserts on it. Tests that reach it on the way: {count}.",
+        "无直接用例：未发现对其做断言的用例，仅有 {count} 处间接触及。",
+    ),
+    "none": ("Not covered: no test was found that reaches it.", "无覆盖：未发现触及该 API 的用例。"),
+    "via": ("through {via}", "经由 {via}"),
+    "confirmed": ("confirmed by a run", "已运行确认"),
+    "not reached": ("a run did not reach the API", "运行时未调用该 API"),
+    "not run": ("not run", "未运行"),
+    "not observable": ("a run cannot observe this API", "运行时无法观测该 API"),
+    # Support
+    "supported": ("supported", "支持"),
+    "unsupported": ("unsupported", "不支持"),
+    "unlisted": ("unlisted", "未收录"),
+    "listed": ("The vendor's docs list it in {page}: {chips}.", "官方资料 {page} 已收录：{chips}。"),
+    "not_listed": (
+        "The vendor's docs do not list it, which means unverified, not unsupported.",
+        "官方资料未收录该 API（表示未验证，而非不支持）。",
+    ),
+    "dtypes": ("Dtypes on {chip}: {dtypes}.", "{chip} 支持的数据类型：{dtypes}。"),
+    "restricted": ("The page states further limits.", "资料中另有限制说明。"),
+    "npu_name": ("On the card it is called {name}.", "NPU 形式名称：{name}。"),
+    "source": ("Support table: {source}.", "支持情况来源：{source}。"),
+    # Runs
+    "use_tensor": ("Its checks put tensors on the device.", "用例在设备上创建了 Tensor。"),
+    "use_none": (
+        "Its checks never touched the device, so it needs no adapting.",
+        "用例未触及设备，与硬件无关，无需适配。",
+    ),
+    "use_unknown": (
+        "No check ran to its end, so whether it uses the device is unknown.",
+        "没有用例完整运行，是否使用设备未知。",
+    ),
+    "passed": ("passed", "通过"),
+    "failed": ("failed", "失败"),
+    "skipped": ("skipped", "跳过"),
+    "unavailable": ("not in this torch", "该版本无此 API"),
+    "moved": ("run with the npu as the default device", "以 npu 为默认设备运行"),
+    "cpu_passed": ("it passes on the CPU", "在 CPU 上通过"),
+    "cpu_failed": ("it fails on the CPU too", "在 CPU 上同样失败"),
+    "cpu_skipped": ("it does not run on the CPU", "无法在 CPU 上运行"),
+    "left_out": (
+        "Direct tests that were not run: {count} (see --max-tests).",
+        "另有 {count} 个直接用例未运行（见 --max-tests）。",
+    ),
+    "no_checks": ("There was no check to run.", "没有可运行的用例。"),
+    # Conclusions
+    "consistent": ("Consistent: every check that ran passed.", "一致：已运行的用例全部通过。"),
+    "inconsistent": (
+        "Inconsistent: a check passes on the CPU and fails on the npu.",
+        "不一致：有用例在 CPU 上通过而在 npu 上失败。",
+    ),
+    "inconclusive": (
+        "Inconclusive: a check failed, and does not pass on the CPU either. It may be written for another torch.",
+        "无法判定：有用例失败，且在 CPU 上也未通过，可能是为其他 torch 版本编写的。",
+    ),
+    "unverified": ("Unverified: no check ran.", "未验证：没有用例运行。"),
+    "dry_run": ("This is a dry run's result; confirm it on a card.", "以上为模拟运行的结果，请在真实硬件上确认。"),
+    "reuse-upstream-test": ("Reuse the upstream test as it is (path 1.2).", "直接复用社区用例（1.2 类）。"),
+    "adapt-upstream-test": ("Adapt the upstream test to the npu (path 1.1).", "将社区用例适配到 NPU（1.1 类）。"),
+    "add-test": ("Add a test (path 1.3).", "自写用例补齐（1.3 类）。"),
+    "add-docs": ("Add it to the vendor's docs.", "需要补齐资料。"),
+    "fix-api": ("Fix the API on the npu.", "需要修复该 API 的 NPU 实现。"),
+    "tests_unknown": (
+        "Whether a test has to be added is unknown, as coverage is.",
+        "覆盖情况未知，无法判定是否需要补齐用例。",
+    ),
+    "ready": ("Ready to submit: {files}.", "可直接提交的用例文件：{files}。"),
+    "written": ("Written: {files}.", "已生成：{files}。"),
+    "emit": ("--emit-test DIR writes it.", "可用 --emit-test DIR 生成。"),
+    "skeleton": (
+        "No check is bundled. --emit-test DIR writes a skeleton to fill in.",
+        "没有内置用例，可用 --emit-test DIR 生成待补全的骨架。",
+    ),
+    "skeleton_written": (
+        "A skeleton, which fails until it is filled in: {files}.",
+        "已生成骨架，补全前会失败：{files}。",
+    ),
+    "docs_listed": ("No docs change: it is listed.", "无需补齐资料：已收录。"),
+    "docs_private": (
+        "No docs change: it is private, or undocumented in PyTorch.",
+        "无需补齐资料：内部 API，或 PyTorch 未提供文档。",
+    ),
+    "docs_independent": ("No docs change: it is independent of the device.", "无需补齐资料：与设备无关。"),
+    "api_same": ("No API change is needed.", "无需修改 API。"),
+    "api_unknown": ("No need for an API change was shown.", "未发现需要修改 API 的依据。"),
+    # The page and the pull request
+    "filter": ("Filter by name", "按名称筛选"),
+    "all": ("all", "全部"),
+    "column_status": ("Name", "名称"),
+    "column_coverage": ("Coverage", "用例覆盖"),
+    "column_support": ("Support", "资料"),
+    "column_device_use": ("Device use", "设备使用"),
+    "column_verdict": ("Verdict", "结论"),
+    "column_actions": ("Actions", "待办"),
+    "issue": ("Issue: (add the link)", "问题单：（请填写链接）"),
+    "no_files": ("None.", "不涉及。"),
+    "item_card": ("The tests were run on a real card", "已在真实昇腾硬件上运行用例"),
+    "item_comments": ("Comments and error messages are complete", "注释与错误日志完备"),
+    "item_title": ("The title has its type label, such as test or docs", "PR 标题带有类型标签，如 test、docs"),
+    "item_ci": ("CI passes", "CI 流水线通过"),
+}
