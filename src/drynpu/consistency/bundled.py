@@ -8,7 +8,8 @@ from pathlib import Path
 
 from drynpu.consistency.audit.coverage import Suite
 from drynpu.consistency.audit.library import Library
-from drynpu.consistency.audit.matching import words
+from drynpu.consistency.audit.matching import spells, words
+from drynpu.consistency.audit.values import is_scaffolding
 from drynpu.consistency.running import Job
 
 CHECKS = Path(__file__).with_name("checks")
@@ -38,10 +39,15 @@ if __name__ == "__main__":
 '''
 
 
-def _is_named_for(test: str, api: str) -> bool:
+def _subjects(test: str, apis: list[str]) -> list[str]:
     owner, _, method = test.rpartition(".")
-    wanted = words(api.rpartition(".")[2])
-    return words(method)[1 : len(wanted) + 1] == wanted or words(owner)[1:] == wanted
+    names = {api: api.rpartition(".")[2] for api in apis}
+    leading = [api for api in apis if spells(words(method)[1:], names[api], at_start=True)]
+    # `test_bool` is about the method that it calls, and not about the dtype that it expects.
+    leading = [api for api in leading if not is_scaffolding(api.removeprefix("torch."))] or leading
+    longest = max((len(names[api]) for api in leading), default=0)
+    named = [api for api in leading if len(names[api]) == longest]
+    return list(dict.fromkeys(named + [api for api in apis if words(owner)[1:] == words(names[api])])) or apis
 
 
 class BundledChecks:
@@ -56,7 +62,7 @@ class BundledChecks:
                 asserted[Job("bundled", one.test, str(folder / one.file), str(folder))].append(api)
         self.by_api: dict[str, list[Job]] = defaultdict(list)
         for job, apis in asserted.items():
-            for api in [api for api in apis if _is_named_for(job.test, api)] or apis:
+            for api in _subjects(job.test, apis):
                 self.by_api[api].append(job)
 
     def jobs(self, api: str) -> list[Job]:

@@ -183,7 +183,9 @@ class Inquiry:
         direct = [one for one in (result.coverage.direct if result.coverage else []) if one.how != "table"]
         jobs += [self._upstream(evidence.file, evidence.test) for evidence in direct[:limit]]
         result.tests_left_out = len(direct[limit:])
-        if operator := next((e.api for e in self._library.entries(result.name) if "op_db" in e.tables), None):
+        is_constant = bool(result.about.get("value"))  # OpInfo's "bfloat16" is the method, and not the dtype
+        entries = [] if is_constant else self._library.entries(result.name)
+        if operator := next((entry.api for entry in entries if "op_db" in entry.tables), None):
             dtypes = (result.support or Support("A2", self._support.find(result.name))).dtypes
             jobs.append(Job("opinfo", operator, dtypes=tuple(dtypes)))
         return jobs

@@ -40,17 +40,18 @@ def full_name(typed: str) -> str | None:
 def read_list(path: Path) -> list[str]:
     """The names in a file of lines, bullets, CSV or a Markdown table. `-` is the standard input."""
     names: list[str] = []
-    column = None
+    column, separator = None, ""
     lines = [unicodedata.normalize("NFKC", line[:_MAX_LINE]) for line in _text(path).splitlines()]
     for number, line in enumerate(lines, 1):
         if line.lstrip().startswith(("#", "//")):
             continue
         line = re.sub(r"https?://[^\s,;|)]*", "", line.partition(" #")[0].replace("\\_", "_"))
-        cells = _cells(line)
+        line = _ARGUMENTS.sub("", _ARGUMENTS.sub("", _BULLET.sub("", line)))
+        mark = separator or max("\t|;,、", key=lambda mark: (mark in line and mark in "\t|", line.count(mark)))
+        cells = [cell.strip() for cell in next(csv.reader([line], delimiter=mark), [])]
         titles = [position for position, cell in enumerate(cells) if _HEADER.fullmatch(cell)]
         if titles and not _ROOTED.search(line):
-            # What stands above the header is a title.
-            names, column = names if column is not None else [], titles[0] if len(cells) > 1 else None
+            column, separator = (titles[0], mark) if len(cells) > 1 else (None, "")
             continue
         if found := _names_in(cells[column : column + 1] if column is not None and len(cells) > 1 else cells):
             names += found
@@ -61,18 +62,13 @@ def read_list(path: Path) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _cells(line: str) -> list[str]:
-    line = _ARGUMENTS.sub("", _ARGUMENTS.sub("", _BULLET.sub("", line)))
-    separator = max("\t|;,、", key=lambda mark: (mark in line and mark in "\t|", line.count(mark)))
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator), [])]
-
-
 def _names_in(cells: list[str]) -> list[str]:
     whole = [word for cell in cells if all(_ROOTED.fullmatch(_bare(w)) for w in cell.split()) for word in cell.split()]
     if whole:
         return [_bare(word) for word in whole]
     for cell in cells:
-        if found := _ROOTED.match(cell.lstrip("`*[\"' ")):  # a name, then a remark
+        text = cell.lstrip("`*[\"' ")
+        if found := _ROOTED.match(text):  # a name, then a remark
             return [found[0]]
     for cell in map(_bare, cells):
         if "." in cell and _NAME.fullmatch(cell) and not cell.endswith((".py", ".md", ".txt", ".csv")):

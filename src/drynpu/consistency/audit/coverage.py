@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -24,15 +25,16 @@ from drynpu.consistency.audit.facts import (
 )
 from drynpu.consistency.audit.index import Index, Progress
 from drynpu.consistency.audit.library import Library
-from drynpu.consistency.audit.matching import Match, Target, words
+from drynpu.consistency.audit.matching import Match, Target, spells, words
 from drynpu.consistency.audit.resolve import Resolver, Thing
 from drynpu.errors import DrynpuError
 
+_LARGE_SUITE = 300  # files
 _MAX_HELPER_DEPTH, _MAX_HELPERS = 5, 150
 _MAX_CALL_DEPTH, _MAX_CALLERS, _MAX_CALLER_BYTES = 5, 40, 1_500_000
 _FILLER_WORDS = frozenset(["register", "get", "set", "create", "module"])
 _FIXTURES = frozenset(["setUp", "setUpClass", "setUpModule", "tearDown", "setup_method", "setup_class", TOP_LEVEL])
-_RUN_BY_THEIR_CLASS = frozenset(["forward", "backward", "setup_context"])
+_RUN_BY_THEIR_CLASS = re.compile(r"forward|backward|setup_context|__(?!reduce|deepcopy|[gs]etstate|repr)\w+__")
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,8 @@ def _is_named_after(scope: str, name: str) -> bool:
     telling = [word for word in words(name) if word not in _FILLER_WORDS]
     wanted = telling if len(telling) > 1 else words(name)
     owner, _, test = scope.rpartition(".")
-    return bool(wanted) and (set(wanted) <= set(words(test)[1:]) or words(owner)[1:] == words(name))
+    title = words(test)[1:]
+    return bool(wanted) and (set(wanted) <= set(title) or spells(title, name) or words(owner)[1:] == words(name))
 
 
 class Suite:
@@ -86,7 +89,8 @@ class Suite:
         if not folder.exists():
             raise DrynpuError(f"--tests: {folder} does not exist. Give the test folder of a PyTorch checkout.")
         self.index = Index(folder, SUITE)
-        self.index.update(self.index.files, progress)
+        if self.index.update(self.index.files, progress) >= _LARGE_SUITE:
+            library.read_ahead(self.index, progress)
         self.folder = self.index.folder
         self.skipped = self.index.problems()
         self.tests = self.index.count_tests()
@@ -106,14 +110,26 @@ class Suite:
         for target in targets:
             found += self._in_suite(target, _Trail())
         found += self._in_tables(api)
-        found += self._beside_its_class(api, found) if targets[0].owner else []
+        found += list(self._beside_its_class(api, found)) if targets[0].owner else []
         if not any(evidence.certain for evidence in found):
             found += self._through_torch(targets)
         name = api.rpartition(".")[2]
         order = ["assertion", "table", "name", "use", "torch"]
-        found.sort(key=lambda e: (not e.direct, not _is_named_after(e.test, name), order.index(e.how), len(e.via)))
+
+        def rank(one: Evidence) -> tuple[int, ...]:
+            is_named = _is_named_after(one.test, name)
+            # A suite keeps its general tests at the top, and those of compilers and exporters in folders.
+            return (
+                not one.certain,
+                not one.direct,
+                not is_named,
+                order.index(one.how),
+                len(one.via),
+                one.file.count("/"),
+            )
+
         best: dict[tuple[str, str], Evidence] = {}
-        for evidence in sorted(found, key=lambda evidence: not evidence.certain):
+        for evidence in sorted(found, key=rank):
             best.setdefault((evidence.file, evidence.test), evidence)
         return Coverage([e for e in best.values() if e.certain], [e for e in best.values() if not e.certain])
 
@@ -200,7 +216,7 @@ class Suite:
     def _scope(self, module: str, scope: str) -> Target:
         """What code has to name to run this scope."""
         owner, _, name = scope.rpartition(".")
-        if owner and (name in _RUN_BY_THEIR_CLASS or name.startswith("__")):
+        if owner and _RUN_BY_THEIR_CLASS.fullmatch(name):
             return self._scope(module, owner)
         symbol = self._resolver.symbol(Thing("", module, scope))
         thing = Thing(symbol.kind if symbol else "function", module, scope)
@@ -208,14 +224,22 @@ class Suite:
             thing = next(iter(self._resolver.things(symbol.paths[0])), thing)
         return Target(self._resolver, self._library.text, thing, name, Thing("class", module, owner) if owner else None)
 
-    def _beside_its_class(self, api: str, found: list[Evidence]) -> list[Evidence]:
-        """A test that names the class, and uses the member on something unknown, is taken to reach it."""
-        if any(evidence.certain for evidence in found):
-            return []
+    def _beside_its_class(self, api: str, found: list[Evidence]) -> Iterator[Evidence]:
+        """Settles uses of a member on something unknown, in tests that name the member's class."""
+        is_only_lead = not any(evidence.certain for evidence in found)
         owner = self._library.targets(api.rpartition(".")[0], self._resolver)[0]
-        tests = {(file, use.scope) for file, use in self.index.uses(owner.name) if owner.match(use) is Match.YES}
-        beside = [evidence for evidence in found if (evidence.file, evidence.test) in tests]
-        return [replace(e, direct=False, how="use", assertion_at=None, certain=True) for e in beside]
+        doubtful = [evidence for evidence in found if not evidence.certain]
+        tests = {(evidence.file, evidence.test) for evidence in doubtful}
+        given_to: dict[tuple[str, str], set[str]] = {}
+        for file, use in self.index.uses(owner.name):
+            if (file, use.scope) in tests and owner.match(use) is Match.YES:
+                given_to.setdefault((file, use.scope), set()).update(last_step(path) for path, _ in use.handovers)
+        for one in doubtful:
+            helpers = given_to.get((one.file, one.test))
+            if helpers and one.via and last_step(one.via[0]) in helpers:  # the helper's argument is an instance
+                yield replace(one, certain=True)
+            elif helpers is not None and is_only_lead:
+                yield replace(one, direct=False, how="use", assertion_at=None, certain=True)
 
     def _in_tables(self, api: str) -> Iterator[Evidence]:
         """Tests that run over one of torch's OpInfo, ModuleInfo or OptimizerInfo tables, which lists the API."""

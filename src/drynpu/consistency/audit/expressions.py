@@ -44,41 +44,9 @@ _CHECKER = re.compile(r"_*(check|test|verify|compare|expect|validate|run_?[tT]es
 _NOT_OPERANDS = frozenset(["msg", "message", "atol", "rtol", "delta", "places"])
 _COMPARISONS = frozenset(["equal", "allclose", "isclose", "array_equal", "eq", "same"])
 _CONVERSIONS = frozenset(
-    [
-        "item",
-        "tolist",
-        "numpy",
-        "cpu",
-        "detach",
-        "to",
-        "size",
-        "dim",
-        "numel",
-        "stride",
-        "all",
-        "any",
-        "keys",
-        "values",
-        "items",
-        "get",
-        "getvalue",
-        "read",
-        "split",
-        "splitlines",
-        "strip",
-        "startswith",
-        "endswith",
-        "count",
-        "decode",
-        "lower",
-        "join",
-        "format",
-        "float",
-        "double",
-        "long",
-        "int",
-        "to_dense",
-    ]
+    {"item", "tolist", "numpy", "cpu", "detach", "to", "float", "double", "long", "int", "to_dense", "all", "any"}
+    | {"size", "dim", "numel", "stride", "keys", "values", "items", "get", "getvalue", "read", "count", "decode"}
+    | {"split", "splitlines", "strip", "startswith", "endswith", "lower", "join", "format"}
 )
 _SUMMARIES = frozenset(["sum", "mean", "abs", "max", "min", "std", "norm", "clone", "contiguous", "flatten"])
 _SAME_TYPE = frozenset(["deepcopy", "copy", "partial", "list", "tuple", "set", "sorted", "reversed", "iter", "subtest"])

@@ -19,6 +19,7 @@ from typing import NamedTuple
 from drynpu.cache import cache_folder, why_unwritable
 from drynpu.consistency.audit.facts import Facts, Symbol, Use, module_id
 from drynpu.consistency.audit.scan import scan
+from drynpu.errors import DrynpuError
 
 MAX_FILE_SIZE = 8 * 2**20
 _PARALLEL_FROM = 2 * 2**20  # bytes of source; below it, starting processes costs more than it saves
@@ -76,13 +77,16 @@ def _scan_file(job: tuple[str, str, str]) -> _Scanned:
 @cache
 def _scanner_version() -> bytes:
     sources = [Path(__file__).with_name(f"{name}.py") for name in ("facts", "values", "expressions", "scan", "index")]
-    return b"".join([sys.version.encode(), *(source.read_bytes() for source in sources)])
+    return b"".join(source.read_bytes() for source in sources)
 
 
 def _connect(folder: Path, root: str) -> sqlite3.Connection:
-    key = hashlib.sha256(os.fsencode(folder) + root.encode() + _scanner_version()).hexdigest()[:24]
-    place = cache_folder() / "audit" / f"{key}.sqlite"
+    parts = os.fsencode(folder) + (root + sys.version).encode(), _scanner_version()
+    key, version = (hashlib.sha256(part).hexdigest()[:16] for part in parts)
+    place = cache_folder() / "audit" / f"{key}-{version}.sqlite"
     if not why_unwritable(place.parent):
+        for outdated in set(place.parent.glob(f"{key}-*.sqlite")) - {place}:
+            outdated.unlink(missing_ok=True)
         for _ in range(2):
             try:
                 database = sqlite3.connect(place, timeout=300)
@@ -143,21 +147,29 @@ class Index:
             return "", 0
         return f"{status.st_mtime_ns} {status.st_ctime_ns} {status.st_size}", status.st_size
 
-    def update(self, files: list[str], progress: Progress | None = None) -> None:
+    def update(self, files: list[str], progress: Progress | None = None) -> int:
+        """Scans those of the files that have changed, and says how many they were."""
         stamps = {file: self._stamp(file) for file in files if file not in self._fresh}
         stale = [file for file, (stamp, _) in stamps.items() if self._stamps.get(file) != stamp]
         self._fresh.update(stamps)
         if not stale:
-            return
+            return 0
         jobs = [(os.path.join(self.folder, file), self.root, file) for file in stale]
         scanned = _scan_all(jobs, sum(stamps[file][1] for file in stale))
-        with self._database as database:
-            for done, (file, result) in enumerate(zip(stale, scanned, strict=True), 1):
-                database.execute("delete from uses where file = ?", (file,))
-                database.execute("replace into files values (?, ?, ?, ?, ?)", (file, stamps[file][0], *result[:3]))
-                database.executemany("insert into uses values (?, ?, ?)", [(n, file, u) for n, u in result.uses])
-                if progress:
-                    progress(done, len(stale))
+        try:
+            with self._database:
+                for done, (file, result) in enumerate(zip(stale, scanned, strict=True), 1):
+                    self._store(file, stamps[file][0], result)
+                    if progress:
+                        progress(done, len(stale))
+        except sqlite3.Error as error:
+            raise DrynpuError(f"cannot write the index in {cache_folder()}: {error}. Set DRYNPU_CACHE_DIR.") from None
+        return len(stale)
+
+    def _store(self, file: str, stamp: str, result: _Scanned) -> None:
+        self._database.execute("delete from uses where file = ?", (file,))
+        self._database.execute("replace into files values (?, ?, ?, ?, ?)", (file, stamp, *result[:3]))
+        self._database.executemany("insert into uses values (?, ?, ?)", [(n, file, uses) for n, uses in result.uses])
 
     def count_tests(self) -> int:
         rows = self._database.execute("select file, tests from files")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from drynpu.consistency.audit.index import Index
+from drynpu.consistency.audit.index import Index, Progress
 from drynpu.consistency.audit.matching import Match, Target, TorchText
 from drynpu.consistency.audit.resolve import FOREIGN, Resolver, Thing
 
+_POPULAR = 12  # how many of a suite's files import a module
 _TABLE_FILES = ("common_methods_invocations.py", "common_modules.py", "common_optimizers.py", "opinfo/definitions/")
 # The parts of op_db that tests import, by the class of their entries.
 _PARTS = {
@@ -36,6 +38,21 @@ class Library:
         self.index = Index(folder, "torch", (".py", ".pyi"))
         self.text = TorchText(self.index)
         self._resolver = Resolver(self.index)
+
+    def read_ahead(self, suite: Index, progress: Progress | None) -> None:
+        """Scans the part of torch that a large suite leans on, so that no later question has to wait for it."""
+
+        def imported_by(index: Index, module: str) -> set[str]:
+            symbols, stars = index.symbols(module)
+            paths = [*stars, *(symbol.paths[0] for symbol in symbols.values() if symbol.kind == "alias")]
+            return {path[1:].partition(".")[0] for path in paths} & self.index.modules.keys()
+
+        counts = Counter(module for own in suite.modules for module in imported_by(suite, own))
+        popular = [module for module, count in counts.items() if count >= _POPULAR]
+        self.index.update([self.index.modules[module] for module in popular], progress)
+        packages = [module for module in ("torch/nn/modules", *popular) if module in self.index.packages]
+        inner = {one for package in packages for one in imported_by(self.index, package) if one.startswith(package)}
+        self.index.update(sorted(self.index.modules[module] for module in inner), progress)
 
     def targets(self, api: str, resolver: Resolver | None = None) -> list[Target]:
         resolver = resolver or self._resolver

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import re
 from enum import Enum
 from functools import cached_property
@@ -26,6 +27,13 @@ class Match(Enum):
 def words(name: str) -> list[str]:
     """`["extern", "hook"]` for `ExternHooks`."""
     return [word.lower().removesuffix("s") for word in re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z\d]+", name)]
+
+
+def spells(title: list[str], name: str, at_start: bool = False) -> bool:
+    """Whether a run of the words is the name, however it is divided: `bfloat16_storage` is BFloat16Storage."""
+    wanted = "".join(words(name))
+    starts = range(min(1, len(title)) if at_start else len(title))
+    return any(wanted in itertools.accumulate(title[start : start + 12]) for start in starts)
 
 
 class TorchText:
@@ -76,6 +84,8 @@ class Target:
                 and (self.thing.kind == "absent" or self.thing in resolver.member(receiver, name))
             ):
                 return Match.YES
+        if any(one._replace(kind="class") in resolver.lineage(self.owner) for one in receivers if one.kind != "module"):
+            return Match.MAYBE  # declared as a base class, it may be this one
         # What a compiled function returns is absent from the source, and so of unknown class.
         if any(receiver.kind != "absent" or receiver.last_name[:1].isupper() for receiver in receivers):
             return Match.NO

@@ -156,8 +156,8 @@ class Resolver:
 
     def _in_module(self, module: str, name: str, seen: set[str]) -> Things:
         symbol = self.symbol(Thing("", module, name))
-        if symbol and any(symbol.paths == (f"{MODULE}{importer}.{name}",) for importer in seen):
-            return ()  # it has the name from the module that is asking
+        if seen and symbol and symbol.kind == "alias" and self.torch.modules.get(module, "").endswith(".pyi"):
+            return ()  # a stub imports for its annotations, and passes none of that on
         if found := self._defined(module, name):
             return found
         if self._is_module(f"{module}/{name}"):

@@ -29,7 +29,7 @@ from drynpu.consistency.audit.facts import (
     is_test,
     module_id,
 )
-from drynpu.consistency.audit.values import ANYTHING, Mention, Value, either, item, joined, many, step, texts
+from drynpu.consistency.audit.values import ANYTHING, LITERAL, Mention, Value, either, item, joined, many, step, texts
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _EXPECTATIONS = ("assert", "raises", "warns")
@@ -62,7 +62,7 @@ class _Scanner(Expressions):
             ast.Assign: self._assign,
             ast.AnnAssign: self._annotated,
             ast.AugAssign: self._augmented,
-            ast.Return: lambda node: node.value and self.give_back(self.value(node.value)),
+            ast.Return: lambda node: self.give_back(self.value(node.value) if node.value else LITERAL),
             ast.Assert: lambda node: self.assert_on(self.value(node.test).mentions, span(node)),
             ast.If: self._if,
             ast.Import: self._import,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 from drynpu.consistency.audit.facts import ITEM, MANY, PLAIN, TEXT, UNKNOWN, USED, Handover, Span, last_step
 
@@ -16,6 +17,11 @@ _SCAFFOLDING = re.compile(
     r"|(Float|Double|Long|Int|Byte|Bool|Half)?Tensor|Size|device|clone|requires_grad_|to|manual_seed"
     r"|b?float\d*|u?int\d*|double|half|long|bool|complex\d+"
 )
+
+
+@cache
+def is_scaffolding(name: str) -> bool:
+    return _SCAFFOLDING.fullmatch(name) is not None
 
 
 class Mention:
@@ -36,7 +42,7 @@ class Mention:
 
     @property
     def is_scaffolding(self) -> bool:
-        return _SCAFFOLDING.fullmatch(self.name) is not None
+        return is_scaffolding(self.name)
 
 
 class Value:

@@ -128,7 +128,7 @@ class TestImporters(unittest.TestCase):
     def test_get_name_finds_where_an_object_is_defined(self):
         package = sample_package()
         square = package.import_module("shapes").Square
-        self.assertEqual(package.get_name(square), (square.__module__, "Square"))
+        self.assertEqual(package.get_name(square), ("shapes", "Square"))
 
     def test_obj_not_found_error_is_for_an_object_that_no_module_has(self):
         with self.assertRaises(ObjNotFoundError):

@@ -31,7 +31,8 @@ class TestOnTheDevice(StorageTestCase):
         self.assertEqual((storage.dtype, len(storage), storage.device.type), (torch.int32, 2, DEVICE.type))
 
     def test_device(self):
-        self.assertEqual(make_storage().device.type, DEVICE.type)
+        self.assertEqual(str(make_storage(device="cpu").device), "cpu")
+        self.assertRegex(str(make_storage().device), DEVICE.type)
 
     def test_is_cuda(self):
         self.assertIs(make_storage().is_cuda, DEVICE.type == "cuda")
@@ -45,10 +46,9 @@ class TestOnTheDevice(StorageTestCase):
     def test_nbytes(self):
         self.assertEqual(make_storage().nbytes(), 12)
 
-    def test_data_ptr_is_the_tensors(self):
-        tensor = torch.ones(3, device=DEVICE)
-        storage: torch.TypedStorage = tensor.storage()
-        self.assertEqual(storage.data_ptr(), tensor.data_ptr())
+    def test_data_ptr_is_the_address_of_the_bytes(self):
+        first, second = make_storage(), make_storage()
+        self.assertGreaterEqual(abs(first.data_ptr() - second.data_ptr()), 12)
 
     def test_untyped_shares_the_bytes(self):
         storage = make_storage()

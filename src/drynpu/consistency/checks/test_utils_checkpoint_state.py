@@ -30,11 +30,13 @@ class TestDeviceState(unittest.TestCase):
 
     def test_check_backward_validity_warns_when_nothing_needs_a_gradient(self):
         frozen = torch.ones(1, device=DEVICE)
-        with self.assertWarnsRegex(UserWarning, "None of the inputs have requires_grad=True"):
-            check_backward_validity([frozen, "text"])
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             check_backward_validity([frozen, frozen.clone().requires_grad_()])
+            self.assertEqual(caught, [])
+            check_backward_validity([frozen, "text"])
+        self.assertEqual(len(caught), 1)
+        self.assertIn("None of the inputs have requires_grad=True", str(caught[0].message))
 
 
 class TestDefaultDeviceType(unittest.TestCase):

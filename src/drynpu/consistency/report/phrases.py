@@ -30,7 +30,7 @@ PHRASES: dict[str, tuple[str, str]] = {
     "support": ("Vendor's documentation", "官方资料支持情况"),
     "results": ("Results", "结果"),
     # Names
-    "absent": ("torch {torch} has no such API.", "torch {torch} 中没有该 API。"),
+    "absent": ("There is no such API in torch {torch}.", "torch {torch} 中没有该 API。"),
     "invalid": (
         "This is not an API's name. Give one such as torch.add.",
         "这不是 API 名称，请使用 torch.add 这样的名称。",

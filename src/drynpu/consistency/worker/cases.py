@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import re
+import sys
 import traceback
 import unittest
 from collections.abc import Callable
@@ -15,6 +17,7 @@ from drynpu.consistency.worker.operators import cases_of_operator
 from drynpu.consistency.worker.tracing import Tracer
 
 _MAX_MESSAGE = 1500
+_DRY_RUNS_GAP = re.compile(r"not implemented in drynpu|Could not run '[^']*' with arguments from the '\w+' backend")
 
 
 def run_jobs(request: dict[str, Any], emit: Callable[..., None]) -> None:
@@ -48,10 +51,7 @@ def _outcome(case: Case, job: dict[str, Any], device: str) -> dict[str, Any]:
     if not moved["touched"]:
         return outcome
     if moved["status"] == "failed":  # as likely the move's fault as the API's
-        moved["status"] = "skipped"
-        moved["message"] = (
-            f"passes on the CPU, and needs more than a default device to run on the npu: {moved['message']}"
-        )
+        moved.update(status="skipped", message=f"passes on the CPU, but needs adapting to the npu: {moved['message']}")
     return {**moved, "moved": True}
 
 
@@ -72,6 +72,8 @@ def _attempt(case: Case, device: str) -> dict[str, Any]:
         status, message = "skipped", str(reason)[:_MAX_MESSAGE]
     except BaseException as error:
         status, message = "failed", _message(error)
+        if "_drynpu_overlay" in sys.modules and _DRY_RUNS_GAP.search(message):
+            status, message = "skipped", f"the dry run lacks what it needs, which says nothing of the card: {message}"
     with contextlib.suppress(Exception):  # a card may be left unusable
         after = _allocations(device)
     return {"status": status, "message": message, "touched": after != before}

@@ -51,7 +51,7 @@ def _variant(op: Any, api: str) -> Callable[..., Any] | None:
         if api == f"torch.{form.name}":
             return form.op  # type: ignore[no-any-return]
         if api == f"torch.Tensor.{form.name}":
-            return form.method_variant or (form.op if hasattr(torch.Tensor, form.name) else None)  # type: ignore[no-any-return]
+            return form.method_variant or (form.op if hasattr(torch.Tensor, form.name) else None)
         if api == f"torch.Tensor.{form.name}_":
             return form.inplace_variant  # type: ignore[no-any-return]
     return None
@@ -128,7 +128,11 @@ def _assert_same(
     forms = [[(tuple(x.shape), x.dtype) for x in _tensors(results)] for results in (actual, expected)]
     if forms[0] != forms[1]:
         raise AssertionError(f"shapes and dtypes are {forms[0]}, and on the CPU {forms[1]}")
-    if op.has_nondeterministic_output or "empty" in op.name.split("_") or op.name.startswith("resize_"):
+    if (
+        getattr(op, "has_nondeterministic_output", False)
+        or "empty" in op.name.split("_")
+        or op.name.startswith("resize_")
+    ):
         return  # uninitialised memory
     tolerance = _TOLERANCES.get(dtype, _TOLERANCE)
     try:
@@ -139,7 +143,7 @@ def _assert_same(
             elif one != other:
                 raise AssertionError(f"{one!r} is not the CPU's {other!r}")
     except AssertionError:
-        with _RandomnessWatch() as watch:
+        with _RandomnessWatch() as watch:  # type: ignore[no-untyped-call]
             _evaluate(op, function, sample, "cpu")
         if not watch.drew:
             raise

@@ -28,7 +28,7 @@ class Tracer:
                 owner, target = target, vars(target).get("__init__") or vars(target).get("__new__")
             elif owner:
                 target = inspect.getattr_static(owner, last, target)
-            target = inspect.unwrap(getattr(target, "fget", target))  # type: ignore[arg-type]
+            target = inspect.unwrap(getattr(target, "fget", target))
             if inspect.isfunction(target):
                 self._python.setdefault(target.__code__, []).append((name, owner))
             elif (inspect.isbuiltin(target) or inspect.ismethoddescriptor(target)) and not last.startswith("__"):
