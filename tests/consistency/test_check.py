@@ -117,6 +117,18 @@ def test_a_card_is_used_if_it_works_and_simulated_if_not(tmp_path, monkeypatch, 
     assert Environment.of(str(working)).with_device().mode == "card"
 
 
+def test_a_refusal_of_the_card_fails_a_check_whatever_the_variables_say(report_of, write_files, tmp_path, monkeypatch):
+    monkeypatch.setenv("DRYNPU_KEEP_GOING", "1")
+    source = """
+        import torch
+        def test_it():
+            x = torch.ones([2] * 9, device="npu" if hasattr(torch, "npu") else "cpu")
+            assert torch.numel(x.transpose(0, 8).contiguous()) == 512
+        """
+    report = report_of("check", "torch.numel", "--tests", write_files(tmp_path, {"test_it.py": source}), status=1)
+    assert report["results"][0]["verdict"] == "inconsistent"
+
+
 def test_a_python_that_cannot_run_checks_is_bad_input(command, tmp_path):
     assert "is not a program" in command("check", "torch.add", "--python", tmp_path / "none", status=2).stderr
     bare = tmp_path / "python"

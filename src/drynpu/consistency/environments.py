@@ -21,6 +21,8 @@ from drynpu.errors import DrynpuError, say
 _START = Path(__file__).with_name("worker") / "start.py"
 _DEVICE_FILES = Path("/dev")
 _STARTUP_SECONDS = 900  # the dry run may have to compile its device first
+# With a rule off, or a refusal only recorded, a check that fails on the card would pass.
+_NOT_INHERITED = ("DRYNPU_ALLOW", "DRYNPU_KEEP_GOING", "DRYNPU_REPORT", "DRYNPU_FORMAT", "DRYNPU_FINDINGS_DIR")
 
 Event = dict[str, Any]
 
@@ -65,7 +67,8 @@ class Environment:
         # This process may itself be under `drynpu run`, whose overlay must not pass for a card or reach the CPU run.
         inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         paths = [os.path.abspath(path) for path in inherited if not Path(path, "_drynpu_overlay.py").exists()]
-        variables = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+        variables = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        variables["PYTHONPATH"] = os.pathsep.join(paths)
         if cache := os.environ.get("DRYNPU_CACHE_DIR"):
             variables["DRYNPU_CACHE_DIR"] = os.path.abspath(os.path.expanduser(cache))
         variables["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0" if self.mode == "cpu" else "1"
@@ -94,9 +97,7 @@ class Environment:
             try:
                 yield from self._follow(process, told, log, timeout)
             finally:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+                _stop(process)
 
     def _follow(self, process: subprocess.Popen[bytes], told: Path, log: Path, timeout: float) -> Generator[Event]:
         deadline, is_ready, pending = time.monotonic() + _STARTUP_SECONDS, False, b""
@@ -107,6 +108,8 @@ class Environment:
                 for event in map(json.loads, lines):
                     if event["event"] == "end":
                         return
+                    if event["event"] == "unfit":
+                        raise DrynpuError(f"{self.python} cannot run checks: {event['message']}")
                     yield event
                     # Importing a large test file is slow, and is no test's fault.
                     allowed = timeout if event.get("case") else max(3 * timeout, 60)
@@ -117,6 +120,16 @@ class Environment:
         if not is_ready:
             raise DrynpuError(f"{self.python} cannot run checks: {_last_words(log) or _ending(status, timeout)}")
         yield {"event": "died", "message": _ending(status, timeout)}
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """The launcher gets a moment to tidy up; then goes whatever the tests have started."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.terminate()
+        process.wait(3)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def _ending(status: int | None, timeout: float) -> str:

@@ -29,7 +29,7 @@ from drynpu.consistency.audit.matching import Match, Target, spells, words
 from drynpu.consistency.audit.resolve import Resolver, Thing
 from drynpu.errors import DrynpuError
 
-_LARGE_SUITE = 300  # files
+_LARGE_SUITE = 100  # files
 _MAX_HELPER_DEPTH, _MAX_HELPERS = 5, 150
 _MAX_CALL_DEPTH, _MAX_CALLERS, _MAX_CALLER_BYTES = 5, 40, 1_500_000
 _FILLER_WORDS = frozenset(["register", "get", "set", "create", "module"])

@@ -10,7 +10,7 @@ from drynpu.consistency.audit.index import Index, Progress
 from drynpu.consistency.audit.matching import Match, Target, TorchText
 from drynpu.consistency.audit.resolve import FOREIGN, Resolver, Thing
 
-_POPULAR = 12  # how many of a suite's files import a module
+_POPULAR = 0.035  # the share of a suite's files that import a module
 _TABLE_FILES = ("common_methods_invocations.py", "common_modules.py", "common_optimizers.py", "opinfo/definitions/")
 # The parts of op_db that tests import, by the class of their entries.
 _PARTS = {
@@ -48,7 +48,7 @@ class Library:
             return {path[1:].partition(".")[0] for path in paths} & self.index.modules.keys()
 
         counts = Counter(module for own in suite.modules for module in imported_by(suite, own))
-        popular = [module for module, count in counts.items() if count >= _POPULAR]
+        popular = [module for module, count in counts.items() if count >= _POPULAR * len(suite.files)]
         self.index.update([self.index.modules[module] for module in popular], progress)
         packages = [module for module in ("torch/nn/modules", *popular) if module in self.index.packages]
         inner = {one for package in packages for one in imported_by(self.index, package) if one.startswith(package)}

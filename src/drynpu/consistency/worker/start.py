@@ -55,7 +55,11 @@ def main(request_file: str, events_file: str) -> None:
         if os.getpid() == process:  # a test may fork
             os.write(events, json.dumps({"event": event, **fields}).encode() + b"\n")
 
-    emit("ready", **_environment(request["on_device"]))
+    try:
+        emit("ready", **_environment(request["on_device"]))
+    except (Exception, SystemExit) as error:
+        emit("unfit", message=str(error).removeprefix("drynpu: error: "))
+        return
     from drynpu.consistency.worker import cases, describe
 
     for name in request.get("describe", []):
