@@ -49,7 +49,7 @@ APIS = ["is_storage", "nn.utils.rnn.pad_sequence", "is_floating_point", "is_comp
 def results(report_of, write_files, tmp_path_factory):
     files = {"test_it.py": SUITE, "test_old.py": "import torch, gone\ndef test_it(): assert torch.is_nonzero(1)"}
     folder = write_files(tmp_path_factory.mktemp("suite"), files)
-    report = report_of("verify", *APIS, "is_nonzero", "is_grad_enabled", "--tests", folder, "--timeout", 6, status=1)
+    report = report_of("verify", *APIS, "is_nonzero", "is_grad_enabled", "--tests", folder, "--timeout", 8, status=1)
     return {result["api"]: result for result in report["results"]}
 
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from drynpu import __version__
 from drynpu.errors import DrynpuError, say
 
 if TYPE_CHECKING:
@@ -74,7 +75,8 @@ def _begin(command: str, options: dict[str, Any]) -> Inquiry:
     from drynpu.consistency.names import read_list
 
     # So that a terminated run stops its workers, as an interrupted one does.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, previous))
     names = [*options["apis"], *(name for path in options["lists"] for name in read_list(path))]
     if not names and (command != "check" or options["members"]):
         raise DrynpuError(f"no API is named. Give names or --from FILE, as in: drynpu {command} torch.add")
@@ -126,7 +128,7 @@ def _finish(inquiry: Inquiry, options: dict[str, Any], form: str) -> None:
     from drynpu.consistency.files import write_file
     from drynpu.consistency.report import data, markdown, statements, text
 
-    report, language, output = data.as_data(inquiry.report), options["lang"], options["output"]
+    report, language, output = data.as_data(inquiry.report, __version__), options["lang"], options["output"]
     if form == "html":
         from drynpu.consistency.report.page import as_html
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from drynpu import __version__
 from drynpu.consistency.audit.coverage import Coverage, Evidence, Suite
 from drynpu.consistency.results import Report, Result, Run
 from drynpu.consistency.running import Outcome
@@ -19,8 +18,8 @@ HOW_TO_GET_THE_SUITE = (
 )
 
 
-def as_data(report: Report) -> Data:
-    data: Data = {"drynpu": __version__, "command": report.command, "torch": report.torch}
+def as_data(report: Report, version: str) -> Data:
+    data: Data = {"drynpu": version, "command": report.command, "torch": report.torch}
     if suite := report.suite:
         data["suite"] = {
             "folder": str(suite.folder),

@@ -75,8 +75,8 @@ PHRASES: dict[str, tuple[str, str]] = {
     ),
     "direct": ("Directly covered. Tests that assert on it: {count}.", "有直接用例：{count} 个用例对其做了断言。"),
     "indirect": (
-        "Not directly covered: no test was found that asserts on it. Tests that reach it on the way: {count}.",
-        "无直接用例：未发现对其做断言的用例，仅有 {count} 处间接触及。",
+        "Not directly covered: no test was found that asserts on it. Tests that may reach it on the way: {count}.",
+        "无直接用例：未发现对其做断言的用例，仅有 {count} 处可能间接触及。",
     ),
     "none": ("Not covered: no test was found that reaches it.", "无覆盖：未发现触及该 API 的用例。"),
     "via": ("through {via}", "经由 {via}"),
