@@ -16,11 +16,11 @@ class Leniency(IntEnum):
 _OPERATORS = {
     Leniency.FLOAT32_INSIDE: """
         _add_relu binary_cross_entropy_with_logits grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d
-        grid_sampler_3d_backward
+        grid_sampler_3d_backward _nnpack_spatial_convolution
     """,
     Leniency.MIXED_FLOATS: "addmv",
     Leniency.INT32_TARGET: """
-        multilabel_margin_loss_forward nll_loss_backward nll_loss_forward nll_loss2d_backward nll_loss2d_forward
+        multilabel_margin_loss_forward nll_loss_backward nll_loss_forward nll_loss2d_backward nll_loss2d_forward put
     """,
     Leniency.INTEGERS_AS_FLOATS: "hardsigmoid",
 }

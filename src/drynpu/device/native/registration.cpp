@@ -53,7 +53,7 @@ constexpr const char* kSparseDeviceGeneric[] = {
 
 // Composites that choose a kernel by device and would find none for ours, and one that is a single kernel on the card.
 constexpr const char* kRunWholeOnHost[] = {
-    "convolution", "_convolution", "convolution_backward", "binary_cross_entropy_with_logits"};
+    "convolution", "_convolution", "convolution_backward", "_nnpack_spatial_convolution", "binary_cross_entropy_with_logits"};
 
 // One dispatch key's kernels. The first kernel given for an operator stands.
 class Table {
