@@ -31,14 +31,19 @@ def attribute_hook(module: str) -> Callable[[str], Any]:
     return find
 
 
-def refusing(name: str) -> Callable[..., NoReturn]:
+def refusing(name: str, message: str | None = None) -> Callable[..., NoReturn]:
     """A function that has to be importable, and raises when it is called."""
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise NotImplementedError(_message(name))
+        raise NotImplementedError(message or _message(name))
 
     refuse.__name__ = refuse.__qualname__ = name.rpartition(".")[2]
     return refuse
+
+
+def only_on(chip: str, name: str) -> Callable[..., NoReturn]:
+    """An operator of another chip. As on the card, it can be imported and fails when it is called."""
+    return refusing(name, f"{name} runs on {chip}, not on an Atlas A2 card, and is not implemented in drynpu.")
 
 
 class _MissingModules(MetaPathFinder, Loader):

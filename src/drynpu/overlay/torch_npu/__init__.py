@@ -6,11 +6,13 @@ _drynpu_overlay.import_drynpu()
 
 from drynpu.device import boot as _boot
 from drynpu.device import missing as _missing
+from drynpu.device import ops as _ops
+from drynpu.device.ops.formats import Format
 from drynpu.device.patches import UNSUPPORTED_DTYPES as unsupported_dtype
 from torch_npu import npu, utils
 from torch_npu.version import __version__
 
-npu_fusion_attention = _missing.refusing("torch_npu.npu_fusion_attention")
 __getattr__ = _missing.attribute_hook(__name__)
 
 _boot.boot(npu)
+globals().update(_ops.exports())

@@ -1,0 +1,1 @@
+"""Attention: one blockwise core, under the operators for training and for inference."""

@@ -1,0 +1,26 @@
+"""Cuts row-wise work into blocks, so that float32 scratch stays in cache and adds little to the card's peak memory."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+BLOCK_ELEMENTS = 2**17
+
+
+def blocks(shape: Sequence[int], whole: int = 1) -> Iterator[Any]:
+    """Indices that cover `shape`, keep its rank, and never cut its last `whole` axes."""
+    if len(shape) <= whole or math.prod(shape) <= BLOCK_ELEMENTS:
+        yield ...
+        return
+    axis = 0
+    while axis < len(shape) - whole - 1 and math.prod(shape[axis + 1 :]) > BLOCK_ELEMENTS:
+        axis += 1
+    step = max(1, BLOCK_ELEMENTS // math.prod(shape[axis + 1 :]))
+    yield from itertools.product(*(slices(size, 1) for size in shape[:axis]), slices(shape[axis], step))
+
+
+def slices(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]

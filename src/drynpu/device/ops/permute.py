@@ -1,0 +1,155 @@
+"""Sorting tokens by expert, and merging them back. `sorted_indices[token * k + choice]` is that copy's row."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from drynpu.device.ops.blocks import blocks
+from drynpu.device.ops.call import FLOATS, INDICES, Call, Out, like
+from drynpu.device.ops.registry import Backward, operator
+
+
+def inverse(order: Tensor) -> Tensor:
+    positions = torch.arange(len(order), dtype=torch.int32, device=order.device)
+    return torch.empty_like(positions).scatter_(0, order, positions)
+
+
+def take_rows(rows: Tensor, index: Tensor) -> Tensor:
+    """`rows[index]`, and zeros where the index is outside: that copy was dropped."""
+    dropped = (index < 0) | (index >= len(rows))
+    if not dropped.any():
+        return rows.index_select(0, index)
+    if len(rows) == 0:
+        return rows.new_zeros(len(index), *rows.shape[1:])
+    taken = rows.index_select(0, index.masked_fill(dropped, 0))
+    return taken.index_fill_(0, dropped.nonzero()[:, 0], 0)
+
+
+def merge(rows: Tensor, index: Tensor, weights: Tensor | None, out: Tensor) -> Tensor:
+    """`out[token]` is the weighted sum of `rows[index[token]]`, in float32 and in the order of the choices."""
+    tokens, choices = index.shape
+    for block in blocks((tokens, choices, rows.shape[1]), whole=2):
+        copies = take_rows(rows, index[block].flatten()).view(*index[block].shape, rows.shape[1]).float()
+        if weights is not None:
+            copies *= weights[block][..., None]
+        out[block] = copies.sum(1)
+    return out
+
+
+def _check_mode(call: Call) -> None:
+    if call.padded_mode:
+        call.refuse("padded_mode, which the card does not support either,")
+
+
+def _plan_permute(call: Call) -> list[Out]:
+    _check_mode(call)
+    call.expect("tokens", (*FLOATS, torch.int8), ranks=(2,))
+    call.expect("indices", INDICES, ranks=(1, 2))
+    call.expect("indices", INDICES, (call.tokens.shape[0], *call.indices.shape[1:]))
+    copies, wanted = call.indices.numel(), call.num_out_tokens or 0
+    kept = min(wanted, copies) if wanted > 0 else max(0, copies + wanted)
+    return [Out((kept, call.tokens.shape[1]), call.tokens.dtype), Out((copies,), torch.int32)]
+
+
+def _choices(indices: Tensor) -> int:
+    return 1 if indices.dim() == 1 else indices.shape[1]
+
+
+def _permute_gradients(call: Call, grad: Tensor) -> dict[str, Tensor | None]:
+    options = call.indices.shape[0], grad.dtype, _choices(call.indices)
+    return {"tokens": torch.ops.npu.npu_moe_token_permute_grad_v2(grad, call.results[1], *options)}
+
+
+@operator(
+    """npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None, bool padded_mode=False)
+    -> (Tensor, Tensor)""",
+    _plan_permute,
+    backward=Backward(_permute_gradients, saves=("indices", 1)),
+    limits="A stable sort. Refused: `padded_mode`",
+)
+def permute(call: Call) -> list[Tensor]:
+    order = call.indices.flatten().argsort(stable=True)
+    sources = order[: call.results[0].shape[0]] // max(1, _choices(call.indices))
+    return [call.tokens.index_select(0, sources), inverse(order)]
+
+
+def _plan_permute_grad(call: Call) -> list[Out]:
+    _check_mode(call)
+    if call.given("tokens"):
+        call.tokens_size_0, call.tokens_dtype = call.tokens.shape[0], call.tokens.dtype
+        call.num_topK = _choices(call.indices)
+    call.expect("grad_permuted_tokens", FLOATS, ranks=(2,))
+    call.expect("sorted_indices", INDICES, (call.tokens_size_0 * call.num_topK,))
+    return [Out((call.tokens_size_0, call.grad_permuted_tokens.shape[1]), call.tokens_dtype)]
+
+
+@operator(
+    """npu_moe_token_permute_grad_v2(Tensor grad_permuted_tokens, Tensor sorted_indices, int tokens_size_0,
+    ScalarType tokens_dtype, int num_topK, bool padded_mode=False) -> Tensor""",
+    _plan_permute_grad,
+)
+@operator(
+    """npu_moe_token_permute_grad(Tensor tokens, Tensor grad_permuted_tokens, Tensor indices, Tensor sorted_indices,
+    bool padded_mode=False) -> Tensor""",
+    _plan_permute_grad,
+)
+def permute_grad(call: Call) -> Tensor:
+    index = call.sorted_indices.reshape(call.tokens_size_0, call.num_topK)
+    return merge(call.grad_permuted_tokens, index, None, call.allocate()[0])
+
+
+def _plan_unpermute(call: Call) -> list[Out]:
+    _check_mode(call)
+    call.expect("permuted_tokens", FLOATS, ranks=(2,))
+    call.expect("probs", FLOATS, ranks=(2,))
+    call.expect("sorted_indices", INDICES, ranks=(1,))
+    call.index_shape = (call.sorted_indices.shape[0], 1) if call.probs is None else call.probs.shape
+    call.expect("sorted_indices", INDICES, (call.index_shape[0] * call.index_shape[1],))
+    return [Out((call.index_shape[0], call.permuted_tokens.shape[1]), call.permuted_tokens.dtype)]
+
+
+def _unpermute_gradients(call: Call, grad: Tensor) -> dict[str, Tensor | None]:
+    found = torch.ops.npu.npu_moe_token_unpermute_grad(call.permuted_tokens, grad, call.sorted_indices, call.probs)
+    return dict(zip(("permuted_tokens", "probs"), found, strict=True))
+
+
+_UNPERMUTE = "Tensor sorted_indices, Tensor? probs=None, bool padded_mode=False, int[]? restore_shape=None"
+
+
+@operator(
+    f"npu_moe_token_unpermute(Tensor permuted_tokens, {_UNPERMUTE}) -> Tensor",
+    _plan_unpermute,
+    backward=Backward(_unpermute_gradients, saves=("permuted_tokens", "sorted_indices", "probs")),
+    limits="An index outside `permuted_tokens` is a dropped copy, and adds nothing. Refused: `padded_mode`",
+)
+def unpermute(call: Call) -> Tensor:
+    if call.probs is None:
+        return take_rows(call.permuted_tokens, call.sorted_indices)
+    index = call.sorted_indices.reshape(call.index_shape)
+    return merge(call.permuted_tokens, index, call.probs.float(), call.allocate()[0])
+
+
+def _plan_unpermute_grad(call: Call) -> list[Out]:
+    call.expect("grad_unpermuted_tokens", FLOATS, _plan_unpermute(call)[0].shape)
+    rows = call.permuted_tokens
+    return [like(rows), Out([0], rows.dtype) if call.probs is None else like(call.probs)]
+
+
+@operator(
+    f"""npu_moe_token_unpermute_grad(Tensor permuted_tokens, Tensor grad_unpermuted_tokens, {_UNPERMUTE})
+    -> (Tensor, Tensor)""",
+    _plan_unpermute_grad,
+)
+def unpermute_grad(call: Call) -> list[Tensor]:
+    rows, index = call.permuted_tokens, call.sorted_indices.reshape(call.index_shape).long()
+    drows, dprobs = call.allocate(zeroed=True)
+    for block in blocks((*index.shape, rows.shape[1]), whole=2):
+        grad, own = call.grad_unpermuted_tokens[block].float()[:, None], index[block].flatten()
+        if call.probs is not None:
+            copies = take_rows(rows, own).view(*index[block].shape, rows.shape[1])
+            dprobs[block] = copies.float().mul_(grad).sum(2)
+            grad = grad * call.probs[block][..., None]
+        grad, kept = grad.flatten(0, 1).to(rows.dtype), (own >= 0) & (own < len(rows))
+        drows.index_add_(0, *((own, grad) if kept.all() else (own[kept], grad[kept])))
+    return [drows, dprobs]

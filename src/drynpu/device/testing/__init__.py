@@ -1,0 +1,1 @@
+"""`torch_npu.testing`: what the vendor's test files import. It needs numpy, as they do."""

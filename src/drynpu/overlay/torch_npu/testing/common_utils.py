@@ -1,0 +1,15 @@
+from drynpu.device import missing as _missing
+from drynpu.device.testing.inputs import (
+    check_operators_in_prof,
+    create_common_tensor,
+    create_dtype_tensor,
+    freeze_rng_state,
+    get_npu_device,
+    is_iterable,
+    iter_indices,
+    set_npu_device,
+    test_2args_broadcast,
+)
+from drynpu.device.testing.skips import SkipIfNoLapack, SkipIfNotGteCANNVersion, SupportedDevices
+
+__getattr__ = _missing.attribute_hook(__name__)
