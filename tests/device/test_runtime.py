@@ -100,6 +100,14 @@ def test_a_real_name_that_is_lacking_says_so():
         torch_npu.npu_nonsense()
 
 
-def test_fusion_attention_imports_and_refuses():
-    with pytest.raises(NotImplementedError, match="not implemented"):
-        torch_npu.npu_fusion_attention()
+def test_an_operator_of_another_chip_imports_and_refuses():
+    from torch_npu import npu_dynamic_mx_quant
+
+    with pytest.raises(NotImplementedError, match="npu_dynamic_mx_quant runs on the Ascend 950"):
+        npu_dynamic_mx_quant(torch.ones(2).npu())
+
+
+def test_importing_from_a_module_that_is_no_package():
+    from torch_npu.npu.utils import get_cann_version
+
+    assert get_cann_version() == torch.version.cann

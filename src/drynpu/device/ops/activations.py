@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drynpu.device.ops.blocks import blocks
+from drynpu.device.ops.blocks import blocks, in_float32
 from drynpu.device.ops.call import FLOATS, UP_TO_8D, Call, Out, like
 from drynpu.device.ops.registry import Backward, operator
 
@@ -45,8 +45,9 @@ def _halves(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 )
 def swiglu(call: Call) -> Tensor:
     (y,), (gate, value) = call.allocate(), _halves(call.self, call.dim)
-    for block in blocks(y.shape):
-        y[block] = F.silu(gate[block].float()).mul_(value[block])
+    for block, result in in_float32(y):
+        own = gate[block] if y.dtype == torch.float32 else result.copy_(gate[block])
+        torch.ops.aten.silu.out(own, out=result).mul_(value[block])
     return y
 
 
@@ -54,10 +55,13 @@ def swiglu(call: Call) -> Tensor:
 def swiglu_backward(call: Call) -> Tensor:
     (dx,), (gates, values) = call.allocate(), _halves(call.self, call.dim)
     dgate, dvalue = _halves(dx, call.dim)
+    one = dx.new_ones((), dtype=torch.float32)
     for block in blocks(gates.shape):
         dy, gate = call.grad_output[block].float(), gates[block].float()
-        dgate[block] = torch.ops.aten.silu_backward(dy * values[block], gate)
-        dvalue[block] = F.silu(gate).mul_(dy)
+        sigmoid = gate.sigmoid()
+        silu = gate * sigmoid
+        torch.mul(dy, silu, out=dvalue[block])
+        torch.mul(silu.lerp_(one, sigmoid).mul_(dy), values[block], out=dgate[block])  # s + silu * (1 - s)
     return dx
 
 

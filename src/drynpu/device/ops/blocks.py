@@ -7,7 +7,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-BLOCK_ELEMENTS = 2**17
+import torch
+from torch import Tensor
+
+BLOCK_ELEMENTS = 2**18
 
 
 def blocks(shape: Sequence[int], whole: int = 1) -> Iterator[Any]:
@@ -24,3 +27,17 @@ def blocks(shape: Sequence[int], whole: int = 1) -> Iterator[Any]:
 
 def slices(size: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def in_float32(out: Tensor, whole: int = 1) -> Iterator[tuple[Any, Tensor]]:
+    """Each block of `out`, and float32 room for its values, which are rounded into `out` when the loop moves on."""
+    scratch = None
+    for block in blocks(out.shape, whole):
+        target = out[block]
+        if out.dtype == torch.float32:
+            yield block, target
+            continue
+        if scratch is None or scratch.shape != target.shape:
+            scratch = target.new_empty(target.shape, dtype=torch.float32)
+        yield block, scratch
+        target.copy_(scratch)

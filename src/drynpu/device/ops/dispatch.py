@@ -15,7 +15,7 @@ from drynpu.device.ops.registry import Operator
 
 _library = torch.library.Library("npu", "FRAGMENT")
 # The vendor gives these operators no autocast policy: they take what they are handed. So must their formulas.
-_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 
 
 def install(operator: Operator) -> None:

@@ -143,7 +143,7 @@ def _copy_in_format(call: Call) -> Tensor:
         *batch, rows, columns = source.shape
         elements = math.prod(batch) * (rows + -rows % _TILE_ROWS) * (columns + -columns % tile_columns)
     strides = torch.empty_like(source, device="meta").stride()
-    return _label(source.new_empty(elements).as_strided(source.shape, strides).copy_(source), label)
+    return _label(source.new_empty(elements).as_strided_(source.shape, strides).copy_(source), label)
 
 
 @operator(

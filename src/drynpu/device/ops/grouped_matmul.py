@@ -183,10 +183,10 @@ def _by_terms(call: Call) -> list[Tensor]:
     (x,), results = call.x, call.allocate()
     for group, part in _groups(call, x.shape[1]):
         if call.joined:
-            torch.mm(x[:, part], call.weight[0][part], out=results[0][group])
+            results[0][group] = x[:, part] @ call.weight[0][part]
         else:
             call.require(len(call.weight[group]) == part.stop - part.start, "group_list must match each weight's k")
-            torch.mm(x[:, part], call.weight[group], out=results[group])
+            results[group].copy_(x[:, part] @ call.weight[group])
     return results
 
 
@@ -209,14 +209,8 @@ def grouped_matmul(call: Call) -> list[Tensor]:
     if not call.joined:
         return [product(*pair) for pair in groups]
     (out,) = call.allocate()
-    plain = call.weight[0].is_floating_point() and not call.given("bias")
-    weights = call.weight[0] if call.stacked else call.weight
     for group, rows in groups:
-        if rows.stop == rows.start:
-            continue
-        if plain:
-            torch.mm(x[rows], weights[group], out=out[rows])
-        else:
+        if rows.stop > rows.start:
             out[rows] = product(group, rows)
     out[groups[-1][1].stop if groups else 0 :].zero_()
     return [out]

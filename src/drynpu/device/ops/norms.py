@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from drynpu.device.ops.blocks import blocks
+from drynpu.device.ops.blocks import blocks, in_float32
 from drynpu.device.ops.call import FLOATS, UP_TO_8D, Call, Out, like
 from drynpu.device.ops.registry import Backward, operator
 
@@ -29,10 +29,10 @@ def _sum_of_rows(values: Tensor, gamma: Tensor) -> Tensor:
 
 
 def _normalise(x: Tensor, gamma: Tensor, epsilon: float, y: Tensor, rstd: Tensor) -> None:
-    for block in blocks(x.shape, gamma.dim()):
+    for block, result in in_float32(y, gamma.dim()):
         rows = x[block].float()
-        rstd[block] = factor = _row_mean(rows * rows, gamma).add_(epsilon).rsqrt_()
-        y[block] = (rows * factor).mul_(gamma)
+        factor = torch.rsqrt(_row_mean(torch.mul(rows, rows, out=result), gamma).add_(epsilon), out=rstd[block])
+        torch.mul(rows, factor, out=result).mul_(gamma)
 
 
 def _plan_rms_norm(call: Call) -> list[Out]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from drynpu.device.ops.blocks import blocks
@@ -26,15 +27,21 @@ def take_rows(rows: Tensor, index: Tensor) -> Tensor:
     return taken.index_fill_(0, dropped.nonzero()[:, 0], 0)
 
 
-def merge(rows: Tensor, index: Tensor, weights: Tensor | None, out: Tensor) -> Tensor:
-    """`out[token]` is the weighted sum of `rows[index[token]]`, in float32 and in the order of the choices."""
-    tokens, choices = index.shape
-    for block in blocks((tokens, choices, rows.shape[1]), whole=2):
-        copies = take_rows(rows, index[block].flatten()).view(*index[block].shape, rows.shape[1]).float()
-        if weights is not None:
-            copies *= weights[block][..., None]
-        out[block] = copies.sum(1)
-    return out
+def _bag_sums(rows: Tensor, members: Tensor, bounds: Tensor, weights: Tensor | None) -> Tensor:
+    """For each run of `members` between two bounds, the weighted sum of those rows: in order, and in float32."""
+    if len(members) == 0 or rows.shape[1] == 0:
+        return rows.new_zeros(len(bounds) - 1, rows.shape[1])
+    if weights is not None and weights.dtype != rows.dtype:
+        rows, weights = rows.float(), weights.float()
+    rows, weights = rows.detach().contiguous(), None if weights is None else weights.detach().contiguous()
+    return F.embedding_bag(members, rows, bounds, mode="sum", per_sample_weights=weights, include_last_offset=True)
+
+
+def merge(rows: Tensor, index: Tensor, weights: Tensor | None) -> Tensor:
+    """For each token, the weighted sum of `rows[index[token]]`, without the copies that were dropped."""
+    kept = (index >= 0) & (index < len(rows))
+    bounds = F.pad(kept.sum(1).cumsum(0), (1, 0))
+    return _bag_sums(rows, index[kept].long(), bounds, None if weights is None else weights[kept])
 
 
 def _check_mode(call: Call) -> None:
@@ -96,7 +103,7 @@ def _plan_permute_grad(call: Call) -> list[Out]:
 )
 def permute_grad(call: Call) -> Tensor:
     index = call.sorted_indices.reshape(call.tokens_size_0, call.num_topK)
-    return merge(call.grad_permuted_tokens, index, None, call.allocate()[0])
+    return merge(call.grad_permuted_tokens, index, None)
 
 
 def _plan_unpermute(call: Call) -> list[Out]:
@@ -127,7 +134,7 @@ def unpermute(call: Call) -> Tensor:
     if call.probs is None:
         return take_rows(call.permuted_tokens, call.sorted_indices)
     index = call.sorted_indices.reshape(call.index_shape)
-    return merge(call.permuted_tokens, index, call.probs.float(), call.allocate()[0])
+    return merge(call.permuted_tokens, index, call.probs)
 
 
 def _plan_unpermute_grad(call: Call) -> list[Out]:
@@ -142,14 +149,16 @@ def _plan_unpermute_grad(call: Call) -> list[Out]:
     _plan_unpermute_grad,
 )
 def unpermute_grad(call: Call) -> list[Tensor]:
-    rows, index = call.permuted_tokens, call.sorted_indices.reshape(call.index_shape).long()
-    drows, dprobs = call.allocate(zeroed=True)
-    for block in blocks((*index.shape, rows.shape[1]), whole=2):
-        grad, own = call.grad_unpermuted_tokens[block].float()[:, None], index[block].flatten()
-        if call.probs is not None:
-            copies = take_rows(rows, own).view(*index[block].shape, rows.shape[1])
-            dprobs[block] = copies.float().mul_(grad).sum(2)
-            grad = grad * call.probs[block][..., None]
-        grad, kept = grad.flatten(0, 1).to(rows.dtype), (own >= 0) & (own < len(rows))
-        drows.index_add_(0, *((own, grad) if kept.all() else (own[kept], grad[kept])))
+    rows, grad, probs = call.permuted_tokens, call.grad_unpermuted_tokens, call.probs
+    targets, copies = call.sorted_indices.long().sort(stable=True)
+    bounds = torch.searchsorted(targets, torch.arange(len(rows) + 1, device=call.device))
+    copies = copies[int(bounds[0]) : int(bounds[-1])]
+    weights = None if probs is None else probs.flatten()[copies]
+    drows = _bag_sums(grad, copies // call.index_shape[1], bounds - bounds[0], weights)
+    if probs is None:
+        return [drows, rows.new_empty(0)]
+    index, dprobs = call.sorted_indices.reshape(probs.shape), probs.new_empty(probs.shape)
+    for block in blocks((*probs.shape, rows.shape[1]), whole=2):
+        own = take_rows(rows, index[block].flatten()).view(*index[block].shape, rows.shape[1])
+        dprobs[block] = own.float().mul_(grad[block].float()[:, None]).sum(2)
     return [drows, dprobs]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from drynpu.device.ops.blocks import blocks
+from drynpu.device.ops.blocks import blocks, in_float32
 from drynpu.device.ops.call import FLOATS, Call, Out, like
 from drynpu.device.ops.dispatch import warn_of_no_backward
 from drynpu.device.ops.registry import Backward, operator
@@ -15,22 +17,25 @@ def _pairs(x: Tensor, mode: str) -> tuple[Tensor, ...]:
     return x.chunk(2, -1) if mode == "half" else (x[..., ::2], x[..., 1::2])
 
 
-def _rotated(x: Tensor, mode: str) -> Tensor:
-    first, second = _pairs(x, mode)
-    return torch.cat([-second, first], -1) if mode == "half" else torch.stack([-second, first], -1).flatten(-2)
+def _joined(first: Tensor, second: Tensor, mode: str) -> Tensor:
+    return torch.cat([first, second], -1) if mode == "half" else torch.stack([first, second], -1).flatten(-2)
 
 
-def _embed(x: Tensor, cos: Tensor, sin: Tensor, mode: str, out: Tensor, sign: int = 1) -> Tensor:
-    """`out = x * cos + rotate(x) * sin`, or with a sign of -1 the transpose of that map."""
+def _sin_of_the_transpose(sin: Tensor, mode: str) -> Tensor:
+    """The gradient of x is an embedding of the result's gradient, with this in place of sin."""
+    first, second = _pairs(sin, mode)
+    return -_joined(second, first, mode)
+
+
+def _embed(x: Tensor, cos: Tensor, sin: Tensor, mode: str, out: Tensor) -> Tensor:
     cos = cos.float().expand(x.shape)
-    sin_first, sin_second = _pairs(sin.float().expand(x.shape), mode)[::sign]
-    for block in blocks(x.shape):
+    sin_first, sin_second = _pairs(sin.float().expand(x.shape), mode)
+    for block, result in in_float32(out):
         rows = x[block].float()
-        result = rows * cos[block]
+        torch.mul(rows, cos[block], out=result)
         (first, second), (result_first, result_second) = _pairs(rows, mode), _pairs(result, mode)
-        result_first.addcmul_(second, sin_first[block], value=-sign)
-        result_second.addcmul_(first, sin_second[block], value=sign)
-        out[block] = result
+        result_first.addcmul_(second, sin_first[block], value=-1)
+        result_second.addcmul_(first, sin_second[block])
     return out
 
 
@@ -55,6 +60,9 @@ def _plan_rotary_mul(call: Call) -> list[Out]:
 def _gradients(call: Call, grad: Tensor) -> dict[str, Tensor | None]:
     if call.rotate is not None:
         call.refuse("the backward with rotate, which the card computes as if rotate were not given,")
+    if not (call.r1.requires_grad or call.r2.requires_grad):
+        sin = _sin_of_the_transpose(call.r2, call.rotary_mode)
+        return {"self": torch.ops.npu.npu_rotary_mul(grad, call.r1, sin, call.rotary_mode)}
     found = torch.ops.npu.npu_rotary_mul_backward(grad, call.self, call.r1, call.r2, call.rotary_mode)
     return dict(zip(("self", "r1", "r2"), found, strict=True))
 
@@ -84,13 +92,15 @@ def _plan_backward(call: Call) -> list[Out]:
     _plan_backward,
 )
 def rotary_mul_backward(call: Call) -> list[Tensor]:
-    dx = _embed(call.grad, call.r1, call.r2, call.rotary_mode, call.allocate()[0], sign=-1)
+    mode = call.rotary_mode
+    dx = _embed(call.grad, call.r1, _sin_of_the_transpose(call.r2, mode), mode, call.allocate()[0])
     dcos, dsin = (torch.zeros(call.r1.shape, dtype=torch.float32, device=call.device) for _ in range(2))
     for block in blocks(dx.shape):
         grad, x = call.grad[block].float(), call.self[block].float()
         if block is not ...:
             block = tuple(part if size > 1 else slice(None) for part, size in zip(block, dcos.shape, strict=False))
-        for total, term in ((dcos[block], x), (dsin[block], _rotated(x, call.rotary_mode))):
+        first, second = _pairs(x, mode)
+        for total, term in ((dcos[block], x), (dsin[block], _joined(-second, first, mode))):
             total += (grad * term).sum_to_size(total.shape)
     return [dx, dcos, dsin]
 
@@ -123,4 +133,5 @@ def apply_rotary_pos_emb(call: Call) -> tuple[Tensor, ...]:
     call.expect_like("sin", call.cos)
     for x in (query.detach(), call.key.detach()):
         x.copy_(torch.ops.npu.npu_rotary_mul(x, call.cos.detach(), call.sin.detach()))
-    return tuple(_WithoutBackward.apply(x) if x.requires_grad else x for x in (query, call.key))
+    cut: Callable[[Tensor], Tensor] = _WithoutBackward.apply
+    return tuple(cut(x) if x.requires_grad else x for x in (query, call.key))

@@ -48,7 +48,7 @@ def _check_quantisation(call: Call, experts: int) -> None:
         call.needs("scale", "offset", when="with quant_mode=0")
     else:
         call.forbids("offset", when="unless quant_mode is 0")
-    shapes = {_UNQUANTISED: [(tokens,)], _STATIC: [(1,)], _DYNAMIC: [(experts, width), (1, width)]}[call.quant_mode]
+    shapes = {_UNQUANTISED: [[tokens]], _STATIC: [[1]], _DYNAMIC: [[experts, width], [1, width]]}[call.quant_mode]
     for name in ("scale", "offset"):
         call.expect(name, (torch.float32,), *shapes)
 
@@ -163,11 +163,10 @@ def finalize_routing(call: Call) -> Tensor:
     index = (
         index.reshape(call.index_shape) if call.drop_pad_mode in (2, 3) else index.reshape(call.index_shape[::-1]).t()
     )
-    out = torch.empty(call.results[0].shape, dtype=torch.float32, device=call.device)
-    merge(rows, index, call.scales, out)
+    out = merge(rows.float(), index, call.scales)
     if call.bias is not None:
         call.expect_within("export_for_source_row", call.export_for_source_row, 0, len(call.bias))
-        out += merge(call.bias, call.export_for_source_row, call.scales, torch.empty_like(out))
+        out += merge(call.bias.float(), call.export_for_source_row, call.scales)
     for skip in (call.skip1, call.skip2):
         if skip is not None:
             out += skip

@@ -96,7 +96,7 @@ class TestCase(unittest.TestCase):
             problem = _beyond_tolerance(x, y, prec16 if x.dtype == np.float16 else prec)
         self._check(problem is None, f"result error: {problem}", message)
 
-    def assertEqual(  # type: ignore[override]
+    def assertEqual(
         self,
         x: Any,
         y: Any,
@@ -168,7 +168,7 @@ class TestCase(unittest.TestCase):
     ) -> None:
         self.assertEqual(x, y, 10**-places if places else delta, msg, allow_inf)
 
-    def assertNotEqual(self, x: Any, y: Any, prec: Any = None, message: Any = "") -> None:  # type: ignore[override]
+    def assertNotEqual(self, x: Any, y: Any, prec: Any = None, message: Any = "") -> None:
         prec, message = self._tolerance(prec, message)
         if isinstance(x, Tensor) and isinstance(y, Tensor):
             with self.assertRaises(self.failureException, msg=message or f"the tensors are within {prec}"):

@@ -17,7 +17,7 @@ from drynpu.device.ops.blocks import slices
 from drynpu.device.ops.dropout import read_bits
 
 _ROWS = 128
-_BLOCK_SCORES = 2**19
+_BLOCK_SCORES = 2**20
 # Finite, so that a row with no visible key gives no NaN. Such a row's result is zero.
 HIDDEN = torch.finfo(torch.float32).min
 
@@ -90,7 +90,7 @@ class Attention(NamedTuple):
                 # Dividing the gradient by the sum spares dividing the much larger weights.
                 grad = (dout[rows].float() / total[rows]).masked_fill_(largest <= HIDDEN / 2, 0)
                 along = (grad * out[rows]).sum(-1, keepdim=True)
-                weights = dropped = _exp(self._scores(block, query, key).sub_(largest))
+                weights = dropped = self._scores(block, query, key).sub_(largest).exp_()
                 dscores = _per_group(grad, value.mT)
                 if self.dropout:
                     kept = self._kept(block, self.dropout)
@@ -166,10 +166,6 @@ class Gradients(NamedTuple):
     value: Tensor
     bias: Tensor | None
     sink: Tensor | None
-
-
-def _exp(values: Tensor) -> Tensor:
-    return values.exp_()
 
 
 def _stacked(rows: Tensor, per_key_head: Tensor) -> Tensor:

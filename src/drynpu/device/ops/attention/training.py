@@ -267,8 +267,7 @@ def _plan(call: Call) -> list[Any]:
     tensors = _plan_tensors(call)
     call.expect("dropout_mask", (torch.uint8,), ranks=(1,))
     state = (_UNKNOWN, _UNKNOWN) if _draws_its_state(call) else (call.seed, call.offset)
-    count = _score_count(call, _parts(call))
-    return [*tensors, *state, count if isinstance(count, int) else _UNKNOWN]
+    return [*tensors, *state, _score_count(call, _parts(call))]
 
 
 def _gradients(call: Call, dy: Tensor, grad: str) -> dict[str, Tensor | None]:

@@ -1,0 +1,34 @@
+"""Writes the table in docs/operators.md from the registry. With --check, fails if it is out of date."""
+
+import re
+import sys
+from pathlib import Path
+
+import drynpu
+
+PAGE = Path(__file__).parents[1] / "docs/operators.md"
+MARKED = re.compile(r"(?<=<!-- Written by tools/write_operator_table.py -->\n).*?(?=<!-- End of the table -->)", re.S)
+
+
+def table():
+    drynpu.activate()
+    import torch_npu  # noqa: F401
+    from drynpu.device.ops.registry import OPERATORS
+
+    rows = ["| Operator | Backward | Limits and notes |", "|---|---|---|"]
+    for name in sorted({operator.name for operator in OPERATORS.values()}, key=lambda name: name.lstrip("_")):
+        overloads = [operator for operator in OPERATORS.values() if operator.name == name]
+        backward = any(operator.backward for operator in [*overloads, OPERATORS.get(f"_{name}", overloads[0])])
+        limits = ". ".join(operator.limits for operator in overloads if operator.limits)
+        rows.append(f"| `{name}` | {'yes' if backward else ''} | {limits} |")
+    return "\n".join(rows) + "\n"
+
+
+if __name__ == "__main__":
+    old = PAGE.read_text(encoding="utf-8")
+    new = MARKED.sub(lambda _: table(), old)
+    if sys.argv[1:] == ["--check"]:
+        sys.exit(None if new == old else "docs/operators.md is out of date: run `make operator-table`")
+    draft = PAGE.with_suffix(".tmp")
+    draft.write_text(new, encoding="utf-8")
+    draft.replace(PAGE)
