@@ -13,7 +13,7 @@ MARKED = re.compile(r"(?<=<!-- Written by tools/write_operator_table.py -->\n).*
 def table():
     drynpu.activate()
     import torch_npu  # noqa: F401
-    from drynpu.device.ops.registry import OPERATORS
+    from drynpu.device.ops.families import OPERATORS
 
     rows = ["| Operator | Backward | Limits and notes |", "|---|---|---|"]
     for name in sorted({operator.name for operator in OPERATORS.values()}, key=lambda name: name.lstrip("_")):

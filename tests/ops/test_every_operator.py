@@ -9,9 +9,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_npu
 from drynpu.ascend.names import is_vendor_name
+from drynpu.ascend.operators import SCHEMAS
 from drynpu.device import ops
 from drynpu.device.ops import blocks
-from drynpu.device.ops.registry import OPERATORS
+from drynpu.device.ops.families import OPERATORS
 from helpers import ROOT, run
 from operator_cases import CASES, to_double, to_npu
 
@@ -54,6 +55,8 @@ def any_block_size(request, monkeypatch):
 def test_every_operator_has_a_case_and_a_real_name():
     tested_elsewhere = {"npu_apply_adam_w", "get_npu_format"}
     assert {case.overload for case in CASES} | tested_elsewhere == set(OPERATORS)
+    composites = {name: operator.plan is None for name, operator in OPERATORS.items()}
+    assert {schema.overload: schema.kind == "composite" for schema in SCHEMAS} == composites
     assert all(is_vendor_name(f"torch_npu.{name}") for name in ops.exports())
 
 
@@ -116,11 +119,12 @@ def test_opcheck(case):
 
 
 @every
-def test_compiles_whole(case):
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiles_whole(case, backend):
     *args, kwargs = case.arguments()
     torch.compiler.reset()
     operator = public(case)
-    compiled = torch.compile(lambda args, kwargs: operator(*args, **kwargs), backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(lambda args, kwargs: operator(*args, **kwargs), backend=backend, fullgraph=True)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         results = compiled(to_npu(args), to_npu(kwargs))
     assert_matches(results, case.naive(*to_double(args), **to_double(kwargs)))

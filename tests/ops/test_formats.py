@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_npu
-from drynpu.device.ops import formats
+from drynpu.device.ops import casts
 from helpers import assert_same
 from torch_npu import Format, get_npu_format, npu_format_cast
 
@@ -12,7 +12,7 @@ from torch_npu import Format, get_npu_format, npu_format_cast
 @pytest.fixture
 def internal_formats(monkeypatch):
     monkeypatch.setattr(torch.npu.config, "allow_internal_format", True)
-    formats._warn_once.cache_clear()
+    casts._warn_once.cache_clear()
 
 
 @pytest.mark.parametrize(("rank", "name"), [(0, "ND"), (2, "ND"), (4, "NCHW"), (5, "NCDHW"), (6, "ND")])
@@ -23,7 +23,7 @@ def test_a_new_tensor_and_its_views(rank, name):
 
 
 def test_internal_formats_are_off_by_default():
-    formats._warn_once.cache_clear()
+    casts._warn_once.cache_clear()
     with pytest.warns(UserWarning, match="Cannot create tensor with internal format"):
         assert get_npu_format(npu_format_cast(torch.ones(2, 2).npu(), Format.FRACTAL_NZ)) == Format.ND
 

@@ -5,43 +5,52 @@ Formulas compute with aten operators on the npu tensors, so that they obey the d
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 
 from drynpu.ascend.dtypes import DTYPE_CONSTANTS
+from drynpu.ascend.operators import SCHEMAS
 from drynpu.ascend.other_chips import OTHER_CHIPS
 from drynpu.device import missing
-from drynpu.device.ops import (  # noqa: F401  (a family records its operators when it is imported)
-    activations,
-    adamw,
-    dispatch,
-    dropout,
-    formats,
-    grouped_matmul,
-    loss,
-    norms,
-    permute,
-    quant_matmul,
-    quantize,
-    rotary,
-    routing,
-)
-from drynpu.device.ops.attention import inference, training  # noqa: F401
-from drynpu.device.ops.registry import OPERATORS
+from drynpu.device.ops.formats import get_npu_format
+
+_library = torch.library.Library("npu", "FRAGMENT")
+
+
+@cache
+def _kernels(overload: str) -> Any:
+    """Imported at the first call, to keep the start quick."""
+    from drynpu.device.ops.families import OPERATORS
+    from drynpu.device.ops.kernels import Kernels
+
+    return Kernels(OPERATORS[overload])
+
+
+def _kernel(overload: str, role: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: getattr(_kernels(overload), role)(*args, **kwargs)
 
 
 def register() -> None:
     """Called at boot."""
-    for operator in OPERATORS.values():
-        dispatch.install(operator)
+    for schema in SCHEMAS:
+        overload = schema.overload
+        _library.define(schema.text, tags=[torch.Tag.nondeterministic_seeded] if schema.kind == "random" else [])
+        if schema.kind == "composite":
+            _library.impl(overload, _kernel(overload, "composite"), "CompositeImplicitAutograd")
+            continue
+        _library.impl(overload, _kernel(overload, "device"), "PrivateUse1")
+        _library.impl(overload, _kernel(overload, "autograd"), "Autograd", with_keyset=True)
+        torch.library.register_fake(f"npu::{overload}", _kernel(overload, "fake"), lib=_library)
 
 
 def exports() -> dict[str, Any]:
     """What `torch_npu` holds of this package, once it is registered."""
     return {
         **DTYPE_CONSTANTS,
-        **{name: missing.only_on(chips, f"torch_npu.{name}") for name, chips in OTHER_CHIPS.items()},
-        **{operator.name: getattr(torch.ops.npu, operator.name) for operator in OPERATORS.values()},
-        "get_npu_format": formats.get_npu_format,
+        **{name: missing.only_on(chip, f"torch_npu.{name}") for name, chip in OTHER_CHIPS.items()},
+        **{schema.name: getattr(torch.ops.npu, schema.name) for schema in SCHEMAS},
+        "get_npu_format": get_npu_format,
     }

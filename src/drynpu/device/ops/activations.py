@@ -38,7 +38,7 @@ def _halves(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 
 @operator(
-    "npu_swiglu(Tensor self, int dim=-1) -> Tensor",
+    "npu_swiglu",
     lambda call: [_halved(call)],
     backward=Backward(lambda call, dy: {"self": torch.ops.npu.npu_swiglu_backward(dy, call.self, call.dim)}, ["self"]),
     limits="An even size along `dim`; the first half is the gate",
@@ -51,7 +51,7 @@ def swiglu(call: Call) -> Tensor:
     return y
 
 
-@operator("npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor", _plan_gated_backward)
+@operator("npu_swiglu_backward", _plan_gated_backward)
 def swiglu_backward(call: Call) -> Tensor:
     (dx,), (gates, values) = call.allocate(), _halves(call.self, call.dim)
     dgate, dvalue = _halves(dx, call.dim)
@@ -70,12 +70,7 @@ def _plan_clipped_swiglu(call: Call) -> list[Out]:
     return [_halved(call, "x")]
 
 
-@operator(
-    """npu_clipped_swiglu(Tensor x, *, Tensor? group_index=None, int dim=-1, float alpha=1.702, float limit=7.0,
-    float bias=1.0, bool interleaved=True) -> Tensor""",
-    _plan_clipped_swiglu,
-    limits="Rows past the sum of `group_index` are zero",
-)
+@operator("npu_clipped_swiglu", _plan_clipped_swiglu, limits="Rows past the sum of `group_index` are zero")
 def clipped_swiglu(call: Call) -> Tensor:
     shape = call.x.shape
     x = call.x.float().reshape(math.prod(shape[: call.dim]), math.prod(shape[call.dim :]))
@@ -103,7 +98,7 @@ def _value_and_gate(call: Call, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @operator(
-    "npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False) -> (Tensor, Tensor)",
+    "npu_geglu",
     _plan_geglu,
     backward=Backward(_geglu_gradients, saves=("self", 1)),
     limits="`approximate` is 0 (erf) or 1 (tanh)",
@@ -119,11 +114,7 @@ def _plan_geglu_grad(call: Call) -> list[Out]:
     return _plan_gated_backward(call)
 
 
-@operator(
-    """npu_geglu_grad(Tensor grad_output, Tensor self, Tensor gelu, int dim=-1, int approximate=1,
-    bool activate_left=False) -> Tensor""",
-    _plan_geglu_grad,
-)
+@operator("npu_geglu_grad", _plan_geglu_grad)
 def geglu_grad(call: Call) -> Tensor:
     (dx,), dy = call.allocate(), call.grad_output.float()
     (value, gate), (dvalue, dgate) = _value_and_gate(call, call.self.float()), _value_and_gate(call, dx)
@@ -146,7 +137,7 @@ def _gelu_gradients(call: Call, dy: Tensor) -> dict[str, Tensor | None]:
 
 
 @operator(
-    "npu_gelu(Tensor self, *, str approximate='none') -> Tensor",
+    "npu_gelu",
     _plan_pointwise,
     backward=Backward(_gelu_gradients, ["self"]),
     limits="`approximate` is `none` or `tanh`",
@@ -155,7 +146,7 @@ def gelu(call: Call) -> Tensor:
     return F.gelu(call.self, approximate=call.approximate)
 
 
-@operator("npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor", _plan_pointwise)
+@operator("npu_gelu_backward", _plan_pointwise)
 def gelu_backward(call: Call) -> object:
     return torch.ops.aten.gelu_backward(call.grad_output, call.self, approximate=call.approximate)
 
@@ -167,13 +158,13 @@ def quick_gelu(x: Tensor) -> Tensor:
 _FAST_GELU = Backward(lambda call, dy: {"self": torch.ops.npu.npu_fast_gelu_backward(dy, call.self)}, ["self"])
 
 
-@operator("fast_gelu(Tensor self) -> Tensor", _plan_pointwise, backward=_FAST_GELU, limits="The older name")
-@operator("npu_fast_gelu(Tensor self) -> Tensor", _plan_pointwise, backward=_FAST_GELU, limits="`x * sigmoid(1.702 x)`")
+@operator("fast_gelu", _plan_pointwise, backward=_FAST_GELU, limits="The older name")
+@operator("npu_fast_gelu", _plan_pointwise, backward=_FAST_GELU, limits="`x * sigmoid(1.702 x)`")
 def fast_gelu(call: Call) -> Tensor:
     return quick_gelu(call.self.float())
 
 
-@operator("npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor", _plan_pointwise)
+@operator("npu_fast_gelu_backward", _plan_pointwise)
 def fast_gelu_backward(call: Call) -> object:
     return torch.ops.aten.silu_backward(call.grad.float(), FAST_GELU_SLOPE * call.self.float())
 
@@ -198,7 +189,7 @@ def _softmax_gradients(call: Call, dy: Tensor) -> dict[str, Tensor | None]:
 
 
 @operator(
-    "npu_scaled_masked_softmax(Tensor x, Tensor mask, Scalar scale=1, bool fixed_triu_mask=False) -> Tensor",
+    "npu_scaled_masked_softmax",
     _plan_softmax,
     backward=Backward(_softmax_gradients, saves=("mask", 0)),
     limits="`mask` is bool and broadcasts; True sets a logit to -10000",
@@ -212,11 +203,7 @@ def _plan_softmax_backward(call: Call) -> list[Out]:
     return _plan_softmax(call, "y")
 
 
-@operator(
-    """npu_scaled_masked_softmax_backward(Tensor y_grad, Tensor y, Tensor mask, Scalar scale, bool fixed_triu_mask)
-    -> Tensor""",
-    _plan_softmax_backward,
-)
+@operator("npu_scaled_masked_softmax_backward", _plan_softmax_backward)
 def scaled_masked_softmax_backward(call: Call) -> Tensor:
     dlogits = torch._softmax_backward_data(call.y_grad.float(), call.y.float(), -1, torch.float32)
     return dlogits.mul_(call.scale).masked_fill_(_masked_out(call), 0)

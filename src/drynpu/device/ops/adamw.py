@@ -10,20 +10,15 @@ from torch import Tensor
 from drynpu.device.ops.call import FLOATS, Call
 from drynpu.device.ops.registry import operator
 
-_ARGUMENTS = """Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar weight_decay, Scalar beta1, Scalar beta2,
-    Scalar epsilon, Tensor grad, Tensor? max_grad_norm, bool? amsgrad, bool? maximize"""
-
 
 @operator(
-    f"npu_apply_adam_w({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
-    None,
-    limits="Needs `out=(var, m, v)`, as on the card. The powers are those of the step before",
+    "npu_apply_adam_w", None, limits="Needs `out=(var, m, v)`, as on the card. The powers are those of the step before"
 )
 def without_state(call: Call) -> NoReturn:
     call.fail("npu_apply_adam_w is not implemented for Tensor results: pass out=(var, m, v)")
 
 
-@operator(f"npu_apply_adam_w.out({_ARGUMENTS}, *, Tensor[] out) -> (Tensor, Tensor, Tensor)", None)
+@operator("npu_apply_adam_w.out", None)
 def apply_adam_w(call: Call) -> tuple[Tensor, ...]:
     call.require(len(call.out) == 3, f"out must be (var, m, v), but has {len(call.out)} tensors")
     call.expect("grad", FLOATS)

@@ -91,11 +91,7 @@ class Call:
         return int(getattr(self, name) % tensor.dim())
 
     def expect(
-        self,
-        name: str,
-        dtypes: Collection[torch.dtype],
-        *shapes: Sequence[Any],
-        ranks: Collection[int] | None = None,
+        self, name: str, dtypes: Collection[torch.dtype], *shapes: Sequence[Any], ranks: Collection[int] | None = None
     ) -> None:
         """Check a tensor, or each of a list, for one of `dtypes`, one of `shapes` and one of `ranks`."""
         value = getattr(self, name)

@@ -55,8 +55,7 @@ def _plan(call: Call) -> list[Out]:
 
 
 @operator(
-    """_npu_dropout_gen_mask.Tensor(Tensor self, int[] size, float p, int seed, int offset, *, bool? parallel=True,
-    bool? sync=None) -> Tensor""",
+    "_npu_dropout_gen_mask.Tensor",
     _plan,
     limits="The bits that attention uses for the same seed and offset; not the card's own bits",
 )

@@ -238,21 +238,9 @@ def _plan_with_list(call: Call) -> list[Out]:
     return _plan(call)
 
 
-_OPERANDS = """Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None, Tensor[]? offset=None,
-    Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None, Tensor[]? per_token_scale=None"""
-_OPTIONS = """Tensor[]? activation_input=None, Tensor[]? activation_quant_scale=None,
-    Tensor[]? activation_quant_offset=None, int? split_item=0, int? group_type=None, int? group_list_type=0,
-    int? act_type=0"""
-
 operator(
-    f"""npu_grouped_matmul({_OPERANDS}, Tensor? group_list=None, {_OPTIONS}, int[]? tuning_config=None,
-    int? output_dtype=None, int? x_dtype=None, int? weight_dtype=None, int? scale_dtype=None,
-    int? per_token_scale_dtype=None) -> Tensor[]""",
+    "npu_grouped_matmul",
     _plan_with_tensor,
     limits="Float, int8 and int4; `group_list` is int64; rows past its end are zero. Refused: `offset`, `activation_*`",
 )(grouped_matmul)
-operator(
-    f"""npu_grouped_matmul.List({_OPERANDS}, int[]? group_list=None, {_OPTIONS}, ScalarType? output_dtype=None)
-    -> Tensor[]""",
-    _plan_with_list,
-)(grouped_matmul)
+operator("npu_grouped_matmul.List", _plan_with_list)(grouped_matmul)

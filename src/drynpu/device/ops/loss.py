@@ -8,9 +8,6 @@ from torch import Tensor
 from drynpu.device.ops.call import FLOATS, Call, Out, like
 from drynpu.device.ops.registry import Backward, operator
 
-_OPTIONS = """str reduction='mean', int ignore_index=-100, float label_smoothing=0.0,
-    float lse_square_scale_for_zloss=0.0"""
-
 
 def _loss(call: Call, name: str) -> Out:
     call.expect(name, FLOATS, ranks=(2,))
@@ -51,8 +48,7 @@ def _gradients(call: Call, grad: Tensor) -> dict[str, Tensor | None]:
 
 
 @operator(
-    f"""npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None, {_OPTIONS}, bool return_zloss=False)
-    -> (Tensor, Tensor, Tensor, Tensor)""",
+    "npu_cross_entropy_loss",
     _plan,
     backward=Backward(_gradients, saves=("target", "weight", 1)),
     limits="2-D input; a reduced loss has shape `[1]`. Refused: z-loss",
@@ -76,11 +72,7 @@ def _plan_backward(call: Call) -> list[Out]:
     return [like(call.log_prob, call.grad_loss.dtype)]
 
 
-@operator(
-    f"""npu_cross_entropy_loss_backward(Tensor grad_loss, Tensor log_prob, Tensor target, Tensor? weight=None,
-    Tensor? grad_zloss=None, Tensor? lse_for_zloss=None, {_OPTIONS}) -> Tensor""",
-    _plan_backward,
-)
+@operator("npu_cross_entropy_loss_backward", _plan_backward)
 def cross_entropy_loss_backward(call: Call) -> Tensor:
     target, own, spread = _coefficients(call, call.log_prob.shape[1])
     grad: Tensor = call.log_prob.float().exp().mul_(own + spread.sum(1, keepdim=True)).sub_(spread)

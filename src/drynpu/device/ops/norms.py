@@ -45,7 +45,7 @@ def _rms_norm_gradients(call: Call, dy: Tensor) -> dict[str, Tensor | None]:
 
 
 @operator(
-    "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+    "npu_rms_norm",
     _plan_rms_norm,
     backward=Backward(_rms_norm_gradients, saves=("self", "gamma", 1)),
     limits="`gamma` has the input's trailing shape, and its dtype or float32",
@@ -63,11 +63,7 @@ def _plan_rms_norm_backward(call: Call) -> list[Out]:
     return [y, like(call.gamma, torch.float32)]
 
 
-@operator(
-    "npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)",
-    _plan_rms_norm_backward,
-    limits="The gradient of `gamma` is float32",
-)
+@operator("npu_rms_norm_backward", _plan_rms_norm_backward, limits="The gradient of `gamma` is float32")
 def rms_norm_backward(call: Call) -> list[Tensor]:
     dx, dgamma = call.allocate()
     dgamma.zero_()
@@ -83,7 +79,7 @@ def rms_norm_backward(call: Call) -> list[Tensor]:
 
 
 @operator(
-    "npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+    "npu_gemma_rms_norm",
     lambda call: [like(call.self), _statistic(call, "self", (call.self.dtype,))],
     limits="Scales by `1 + gamma`; one dtype throughout",
 )
@@ -99,11 +95,7 @@ def _plan_add_rms_norm(call: Call) -> list[Out]:
     return [like(call.x1), rstd, like(call.x1)]
 
 
-@operator(
-    "npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor, Tensor)",
-    _plan_add_rms_norm,
-    limits="One dtype throughout; `x1` and `x2` have one shape",
-)
+@operator("npu_add_rms_norm", _plan_add_rms_norm, limits="One dtype throughout; `x1` and `x2` have one shape")
 def add_rms_norm(call: Call) -> list[Tensor]:
     y, rstd, total = call.allocate()
     torch.add(call.x1, call.x2, out=total)
@@ -131,8 +123,7 @@ def _add_layer_norm_gradients(call: Call, dy: Tensor | None, dsum: Tensor | None
 
 
 @operator(
-    """npu_add_layer_norm(Tensor x1, Tensor x2, Tensor gamma, Tensor beta, float epsilon=1e-05,
-    bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)""",
+    "npu_add_layer_norm",
     _plan_add_layer_norm,
     backward=Backward(_add_layer_norm_gradients, saves=("x1", "x2", "gamma", 1, 2), differentiable=(0, 3)),
     limits="The sum is returned even without `additional_output`, where the card leaves it unwritten",
@@ -155,11 +146,7 @@ def _plan_add_layer_norm_backward(call: Call) -> list[Out]:
     return [like(call.x1), like(call.x1), like(call.gamma, torch.float32), like(call.gamma, torch.float32)]
 
 
-@operator(
-    """npu_add_layer_norm_backward(Tensor? dy_opt, Tensor x1, Tensor x2, Tensor rstd, Tensor mean, Tensor gamma,
-    Tensor? dsum_opt) -> (Tensor, Tensor, Tensor, Tensor)""",
-    _plan_add_layer_norm_backward,
-)
+@operator("npu_add_layer_norm_backward", _plan_add_layer_norm_backward)
 def add_layer_norm_backward(call: Call) -> list[Tensor]:
     gamma = call.gamma.float()
     mean, rstd = (row.reshape(*row.shape, *[1] * (gamma.dim() - 1)) for row in (call.mean, call.rstd))

@@ -69,8 +69,7 @@ def _permute_gradients(call: Call, grad: Tensor) -> dict[str, Tensor | None]:
 
 
 @operator(
-    """npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None, bool padded_mode=False)
-    -> (Tensor, Tensor)""",
+    "npu_moe_token_permute",
     _plan_permute,
     backward=Backward(_permute_gradients, saves=("indices", 1)),
     limits="A stable sort. Refused: `padded_mode`",
@@ -91,16 +90,8 @@ def _plan_permute_grad(call: Call) -> list[Out]:
     return [Out((call.tokens_size_0, call.grad_permuted_tokens.shape[1]), call.tokens_dtype)]
 
 
-@operator(
-    """npu_moe_token_permute_grad_v2(Tensor grad_permuted_tokens, Tensor sorted_indices, int tokens_size_0,
-    ScalarType tokens_dtype, int num_topK, bool padded_mode=False) -> Tensor""",
-    _plan_permute_grad,
-)
-@operator(
-    """npu_moe_token_permute_grad(Tensor tokens, Tensor grad_permuted_tokens, Tensor indices, Tensor sorted_indices,
-    bool padded_mode=False) -> Tensor""",
-    _plan_permute_grad,
-)
+@operator("npu_moe_token_permute_grad_v2", _plan_permute_grad)
+@operator("npu_moe_token_permute_grad", _plan_permute_grad)
 def permute_grad(call: Call) -> Tensor:
     index = call.sorted_indices.reshape(call.tokens_size_0, call.num_topK)
     return merge(call.grad_permuted_tokens, index, None)
@@ -121,11 +112,8 @@ def _unpermute_gradients(call: Call, grad: Tensor) -> dict[str, Tensor | None]:
     return dict(zip(("permuted_tokens", "probs"), found, strict=True))
 
 
-_UNPERMUTE = "Tensor sorted_indices, Tensor? probs=None, bool padded_mode=False, int[]? restore_shape=None"
-
-
 @operator(
-    f"npu_moe_token_unpermute(Tensor permuted_tokens, {_UNPERMUTE}) -> Tensor",
+    "npu_moe_token_unpermute",
     _plan_unpermute,
     backward=Backward(_unpermute_gradients, saves=("permuted_tokens", "sorted_indices", "probs")),
     limits="An index outside `permuted_tokens` is a dropped copy, and adds nothing. Refused: `padded_mode`",
@@ -143,11 +131,7 @@ def _plan_unpermute_grad(call: Call) -> list[Out]:
     return [like(rows), Out([0], rows.dtype) if call.probs is None else like(call.probs)]
 
 
-@operator(
-    f"""npu_moe_token_unpermute_grad(Tensor permuted_tokens, Tensor grad_unpermuted_tokens, {_UNPERMUTE})
-    -> (Tensor, Tensor)""",
-    _plan_unpermute_grad,
-)
+@operator("npu_moe_token_unpermute_grad", _plan_unpermute_grad)
 def unpermute_grad(call: Call) -> list[Tensor]:
     rows, grad, probs = call.permuted_tokens, call.grad_unpermuted_tokens, call.probs
     targets, copies = call.sorted_indices.long().sort(stable=True)

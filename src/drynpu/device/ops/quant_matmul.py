@@ -99,9 +99,7 @@ def _plan_quant_matmul(call: Call) -> list[Out]:
 
 
 @operator(
-    """npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None, Tensor? pertoken_scale=None,
-    Tensor? bias=None, int? output_dtype=None, int? x1_dtype=None, int? x2_dtype=None, int? pertoken_scale_dtype=None,
-    int? scale_dtype=None, int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor""",
+    "npu_quant_matmul",
     _plan_quant_matmul,
     limits="int8 or packed int4; `scale` is never float16; `pertoken_scale` is 1-D. Refused: `y_scale`",
 )
@@ -141,9 +139,7 @@ def _plan_weight_quant(call: Call) -> list[Out]:
 
 
 @operator(
-    """npu_weight_quant_batchmatmul(Tensor x, Tensor weight, Tensor antiquant_scale, Tensor? antiquant_offset=None,
-    Tensor? quant_scale=None, Tensor? quant_offset=None, Tensor? bias=None, int antiquant_group_size=0,
-    int inner_precise=0, int? weight_dtype=None) -> Tensor""",
+    "npu_weight_quant_batchmatmul",
     _plan_weight_quant,
     limits="2-D; int8 or packed int4 weights, scaled by tensor, column or group",
 )

@@ -42,8 +42,7 @@ def _plan_quantize(call: Call) -> list[Out]:
 
 
 @operator(
-    """npu_quantize(Tensor self, Tensor scales, Tensor? zero_points, int dtype, int axis=1, bool div_mode=True)
-    -> Tensor""",
+    "npu_quantize",
     _plan_quantize,
     limits="To int8, uint8 or int32; with `div_mode=False`, to int8 or packed int4, along axis -1 or -2",
 )
@@ -80,8 +79,7 @@ def _plan_dynamic_quant(call: Call) -> list[Out]:
 
 
 @operator(
-    """npu_dynamic_quant(Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None, int? dst_type=None,
-    str quant_mode="pertoken", float dst_type_max=0.0) -> (Tensor, Tensor)""",
+    "npu_dynamic_quant",
     _plan_dynamic_quant,
     limits="float16 or bfloat16, to int8 or packed int4, by token. Refused: other `quant_mode`s, `dst_type_max`",
 )
@@ -110,9 +108,7 @@ def _plan_trans_quant_param(call: Call) -> list[Out]:
 
 
 @operator(
-    "npu_trans_quant_param(Tensor scale, Tensor? offset=None, int? round_mode=0) -> Tensor",
-    _plan_trans_quant_param,
-    limits="The card's bit layout: a 19-bit scale and a 9-bit offset",
+    "npu_trans_quant_param", _plan_trans_quant_param, limits="The card's bit layout: a 19-bit scale and a 9-bit offset"
 )
 def trans_quant_param(call: Call) -> Tensor:
     return packing.pack_scale(call.scale, None if call.offset is None else call.offset.flatten(), call.round_mode == 1)
@@ -125,7 +121,7 @@ def _plan_int4pack(call: Call) -> list[Out]:
 
 
 @operator(
-    "npu_convert_weight_to_int4pack(Tensor weight, int inner_k_tiles=0) -> Tensor",
+    "npu_convert_weight_to_int4pack",
     _plan_int4pack,
     limits="Contiguous int32. Keeps the low 4 bits of each number, eight to a word, the first lowest",
 )

@@ -1,4 +1,4 @@
-"""The record of every operator. It feeds the dispatcher, the overlay, the manual's table and the tests."""
+"""The record of every operator in `ascend/operators.txt`. It feeds the dispatcher, the manual and the tests."""
 
 from __future__ import annotations
 
@@ -22,20 +22,15 @@ class Backward(NamedTuple):
 
 
 class Operator(NamedTuple):
-    schema: str
+    overload: str
     formula: Formula
-    # Validates, and describes the results. Without one the operator is a composite, and tracing sees its formula.
+    # Validates, and describes the results. A composite has none: its formula validates.
     plan: Plan | None
     limits: str
     backward: Backward | None
     host_arguments: Sequence[str]
-    random: bool
     # May answer in the formula's place, before autograd records the call.
     detour: Formula | None
-
-    @property
-    def overload(self) -> str:
-        return self.schema.partition("(")[0]
 
     @property
     def name(self) -> str:
@@ -46,19 +41,18 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(
-    schema: str,
+    overload: str,
     plan: Plan | None,
     *,
     limits: str = "",
     backward: Backward | None = None,
     host_arguments: Sequence[str] = (),
-    random: bool = False,
     detour: Formula | None = None,
 ) -> Callable[[Formula], Formula]:
     """Record a formula. It may answer in float32 and in any strides: its results are rounded once, to the plan."""
 
     def record(formula: Formula) -> Formula:
-        entry = Operator(" ".join(schema.split()), formula, plan, limits, backward, host_arguments, random, detour)
+        entry = Operator(overload, formula, plan, limits, backward, host_arguments, detour)
         if OPERATORS.setdefault(entry.overload, entry) is not entry:
             raise ValueError(f"{entry.overload} is recorded twice")
         return formula

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from drynpu.device.ops.blocks import blocks, in_float32
 from drynpu.device.ops.call import FLOATS, Call, Out, like
-from drynpu.device.ops.dispatch import warn_of_no_backward
+from drynpu.device.ops.kernels import warn_of_no_backward
 from drynpu.device.ops.registry import Backward, operator
 
 
@@ -68,7 +68,7 @@ def _gradients(call: Call, grad: Tensor) -> dict[str, Tensor | None]:
 
 
 @operator(
-    "npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half', Tensor? rotate=None) -> Tensor",
+    "npu_rotary_mul",
     _plan_rotary_mul,
     backward=Backward(_gradients, saves=("self", "r1", "r2", "rotate")),
     limits="3-D or 4-D; `r1` and `r2` have that rank and broadcast. Refused: the backward with `rotate`",
@@ -86,11 +86,7 @@ def _plan_backward(call: Call) -> list[Out]:
     return [like(tensor, call.self.dtype) for tensor in (call.self, call.r1, call.r2)]
 
 
-@operator(
-    """npu_rotary_mul_backward(Tensor grad, Tensor self, Tensor r1, Tensor r2, str rotary_mode='half')
-    -> (Tensor, Tensor, Tensor)""",
-    _plan_backward,
-)
+@operator("npu_rotary_mul_backward", _plan_backward)
 def rotary_mul_backward(call: Call) -> list[Tensor]:
     mode = call.rotary_mode
     dx = _embed(call.grad, call.r1, _sin_of_the_transpose(call.r2, mode), mode, call.allocate()[0])
@@ -116,8 +112,7 @@ class _WithoutBackward(torch.autograd.Function):
 
 
 @operator(
-    """npu_apply_rotary_pos_emb(Tensor query, Tensor key, Tensor cos, Tensor sin, str layout='BSND',
-    str rotary_mode='half') -> (Tensor, Tensor)""",
+    "npu_apply_rotary_pos_emb",
     None,  # The schema hides that it writes to its arguments, so tracing has to see the copies.
     limits="Overwrites `query` and `key`. BSND or TND, and `half`: the rest is for other chips",
 )

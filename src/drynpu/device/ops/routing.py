@@ -25,7 +25,7 @@ def _plan_gating(call: Call) -> list[Out]:
 
 
 @operator(
-    "npu_moe_gating_top_k_softmax(Tensor x, Tensor? finished=None, int k=1) -> (Tensor, Tensor, Tensor)",
+    "npu_moe_gating_top_k_softmax",
     _plan_gating,
     limits="A tie goes to the lower expert; a finished row's expert is the number of experts",
 )
@@ -94,10 +94,7 @@ def _histogram(call: Call, counts: Tensor) -> Tensor:
 
 
 @operator(
-    """npu_moe_init_routing_v2(Tensor x, Tensor expert_idx, *, Tensor? scale=None, Tensor? offset=None,
-    int active_num=-1, int expert_capacity=-1, int expert_num=-1, int drop_pad_mode=0, int expert_tokens_num_type=0,
-    bool expert_tokens_num_flag=False, int quant_mode=-1, int[2] active_expert_range=[], int row_idx_type=0,
-    int? x_dtype=None) -> (Tensor, Tensor, Tensor, Tensor)""",
+    "npu_moe_init_routing_v2",
     _plan_init_routing,
     limits="What the card leaves unwritten is zero. Refused: `quant_mode` above 1",
 )
@@ -151,9 +148,7 @@ def _plan_finalize_routing(call: Call) -> list[Out]:
 
 
 @operator(
-    """npu_moe_finalize_routing(Tensor expanded_permuted_rows, Tensor? skip1, Tensor? skip2, Tensor? bias,
-    Tensor? scales, Tensor expanded_src_to_dst_row, Tensor? export_for_source_row, int? drop_pad_mode=0, int? k=1)
-    -> Tensor""",
+    "npu_moe_finalize_routing",
     _plan_finalize_routing,
     limits="`drop_pad_mode` 0 and 1 read the index column by column, 2 and 3 row by row; -1 is a dropped copy",
 )

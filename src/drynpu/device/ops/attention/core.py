@@ -6,6 +6,7 @@ sequence alone, never on how many share the call.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -60,11 +61,13 @@ class Attention(NamedTuple):
             keys, values = (tensor[batch, kv_heads].float().contiguous() for tensor in (self.key, self.value))
             for block in self._blocks(batch, heads):
                 scores = self._scores(block, self.query[block[:3]].float() * self.scale, keys[:, :, block.keys])
-                largest, weights = scores.amax(-1, keepdim=True), scores.softmax(-1)
-                sums = weights.amax(-1, keepdim=True).reciprocal_()  # the largest score's own term is 1
+                # Not softmax: at level 3 these steps are also blind to padding, and to decoding a row alone.
+                largest = scores.amax(-1, keepdim=True)
+                weights = _exp(scores.sub_(largest))
+                sums = weights.sum(-1, keepdim=True)
                 if self.dropout:
                     weights *= self._kept(block, self.dropout)
-                result = _per_group(weights, values[:, :, block.keys])
+                result = _per_group(weights, values[:, :, block.keys]).div_(sums)
                 if self.mask is not None or self.window.hides_rows(block.rows, self.key.shape[2]):
                     blind = largest <= HIDDEN / 2
                     result.masked_fill_(blind, 0)
@@ -90,7 +93,7 @@ class Attention(NamedTuple):
                 # Dividing the gradient by the sum spares dividing the much larger weights.
                 grad = (dout[rows].float() / total[rows]).masked_fill_(largest <= HIDDEN / 2, 0)
                 along = (grad * out[rows]).sum(-1, keepdim=True)
-                weights = dropped = self._scores(block, query, key).sub_(largest).exp_()
+                weights = dropped = _exp(self._scores(block, query, key).sub_(largest))
                 dscores = _per_group(grad, value.mT)
                 if self.dropout:
                     kept = self._kept(block, self.dropout)
@@ -166,6 +169,11 @@ class Gradients(NamedTuple):
     value: Tensor
     bias: Tensor | None
     sink: Tensor | None
+
+
+def _exp(values: Tensor) -> Tensor:
+    """In place. torch's own exp is up to ten times slower on hidden scores, where it underflows."""
+    return values.mul_(math.log2(math.e)).exp2_()
 
 
 def _stacked(rows: Tensor, per_key_head: Tensor) -> Tensor:

@@ -215,29 +215,15 @@ def _plan_fused(call: Call) -> list[Out]:
     return _plan(call)
 
 
-_FUSED = """Tensor query, Tensor key, Tensor value, *, Tensor? pse_shift=None, Tensor? atten_mask=None,
-    SymInt[]? actual_seq_lengths=None, SymInt[]? actual_seq_lengths_kv=None, Tensor? dequant_scale1=None,
-    Tensor? quant_scale1=None, Tensor? dequant_scale2=None, Tensor? quant_scale2=None, Tensor? quant_offset2=None,
-    Tensor? antiquant_scale=None, Tensor? antiquant_offset=None, Tensor? key_antiquant_scale=None,
-    Tensor? key_antiquant_offset=None, Tensor? value_antiquant_scale=None, Tensor? value_antiquant_offset=None,
-    Tensor? block_table=None, Tensor? query_padding_size=None, Tensor? kv_padding_size=None,
-    Tensor? key_shared_prefix=None, Tensor? value_shared_prefix=None, SymInt[]? actual_shared_prefix_len=None,
-    Tensor? query_rope=None, Tensor? key_rope=None, Tensor? key_rope_antiquant_scale=None, int num_heads=1,
-    float scale=1.0, int pre_tokens=2147483647, int next_tokens=2147483647, str input_layout="BSH",
-    int num_key_value_heads=0, int sparse_mode=0, int inner_precise=0, int block_size=0, int antiquant_mode=0,
-    int key_antiquant_mode=0, int value_antiquant_mode=0, bool softmax_lse_flag=False"""
-
 operator(
-    f"npu_fused_infer_attention_score({_FUSED}) -> (Tensor, Tensor)",
+    "npu_fused_infer_attention_score",
     _plan_fused,
     limits="float16 or bfloat16; dense, paged, int8 or int4 keys. Refused: an int8 query, antiquant modes 2 to 5, "
     "`key_rope_antiquant_scale`, a quantised shared prefix",
 )(_attend)
 
 
-@operator(
-    f"npu_fused_infer_attention_score.out({_FUSED}, Tensor? workspace=None, Tensor[] out) -> (Tensor, Tensor)", None
-)
+@operator("npu_fused_infer_attention_score.out", None)
 def fused_into(call: Call) -> tuple[Tensor, ...]:
     call.require(len(call.out) == 2, "out must be (attention_out, softmax_lse)")
     fused = torch.ops.npu.npu_fused_infer_attention_score.default
@@ -277,22 +263,13 @@ def _result_only(call: Call) -> Tensor:
 
 
 operator(
-    """npu_prompt_flash_attention(Tensor query, Tensor key, Tensor value, *, Tensor? padding_mask=None,
-    Tensor? atten_mask=None, Tensor? pse_shift=None, int[]? actual_seq_lengths=None, Tensor? deq_scale1=None,
-    Tensor? quant_scale1=None, Tensor? deq_scale2=None, Tensor? quant_scale2=None, Tensor? quant_offset2=None,
-    int num_heads=1, float scale_value=1.0, int pre_tokens=2147483647, int next_tokens=0, str input_layout="BSH",
-    int num_key_value_heads=0, int[]? actual_seq_lengths_kv=None, int sparse_mode=0) -> Tensor""",
+    "npu_prompt_flash_attention",
     _plan_prompt,
     limits="With a mask, the default `next_tokens=0` makes it causal. Refused: an int8 query, `padding_mask`",
 )(_result_only)
 
 operator(
-    """npu_incre_flash_attention(Tensor query, Tensor key, Tensor value, *, Tensor? padding_mask=None,
-    Tensor? atten_mask=None, Tensor? pse_shift=None, SymInt[]? actual_seq_lengths=None, Tensor? antiquant_scale=None,
-    Tensor? antiquant_offset=None, Tensor? block_table=None, Tensor? dequant_scale1=None, Tensor? quant_scale1=None,
-    Tensor? dequant_scale2=None, Tensor? quant_scale2=None, Tensor? quant_offset2=None, Tensor? kv_padding_size=None,
-    int num_heads=1, float scale_value=1.0, str input_layout="BSH", int num_key_value_heads=0, int block_size=0,
-    int inner_precise=1) -> Tensor""",
+    "npu_incre_flash_attention",
     _plan_incremental,
     limits="One query token; `actual_seq_lengths` is for the keys. Refused: `padding_mask`",
 )(_result_only)

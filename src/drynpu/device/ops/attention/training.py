@@ -23,16 +23,6 @@ _ALIBI_ROWS = 1024
 _UNKNOWN = -1  # the seed and offset of a traced call; no real offset is negative
 _LENGTHS = ("actual_seq_qlen", "actual_seq_kvlen")
 
-_INPUTS = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
-_SPARSITY = "float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0"
-_LISTS = "int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None"
-_LISTS_V3 = "SymInt[]? prefix=None, Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None"
-_MODES = 'int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False, str softmax_layout="", Tensor? sink=None'
-_FORWARD = f"""Tensor query, Tensor key, Tensor value, int head_num, str input_layout, {_INPUTS}, float scale=1.,
-    {_SPARSITY}"""
-_BACKWARD = f"""Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, *, {_INPUTS},
-    Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None,
-    float scale_value=1., {_SPARSITY}"""
 _SAVED = ("query", "key", "value", "pse", "atten_mask", "sink", 0, 1, 2)
 _PASSED_ON = (
     *("pse", "atten_mask", "keep_prob", "pre_tockens", "next_tockens", "inner_precise", "prefix", *_LENGTHS),
@@ -299,11 +289,9 @@ def _trace_dropout_as_v3(call: Call) -> tuple[Any, ...] | None:
 
 
 @operator(
-    f"""npu_fusion_attention({_FORWARD}, {_LISTS}, {_MODES}, Tensor? dropout_mask=None, int seed=0, int offset=0)
-    -> (Tensor, Tensor, Tensor, Tensor, int, int, int)""",
+    "npu_fusion_attention",
     _plan,
     backward=Backward(partial(_gradients, grad="npu_fusion_attention_grad"), _SAVED),
-    random=True,
     detour=_trace_dropout_as_v3,
     limits="See [Attention](#attention). Refused: `padding_mask`; for TND, a `pse` other than an ALiBi table",
 )
@@ -314,11 +302,10 @@ def fusion_attention(call: Call) -> list[Any]:
 
 
 @operator(
-    f"npu_fusion_attention_v3({_FORWARD}, {_LISTS_V3}, {_MODES}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "npu_fusion_attention_v3",
     lambda call: [*_plan_tensors(call), *[Out([1], torch.int64, on_host=True)] * 2],
     backward=Backward(partial(_gradients, grad="npu_fusion_attention_grad_v3"), (*_SAVED, *_LENGTHS, 4, 5)),
     host_arguments=_LENGTHS,
-    random=True,
     limits="Lengths, seed and offset are CPU tensors",
 )
 def fusion_attention_v3(call: Call) -> list[Tensor]:
@@ -341,8 +328,7 @@ def _plan_grad(call: Call) -> list[Out]:
 
 
 @operator(
-    f"""npu_fusion_attention_grad({_BACKWARD}, int seed=0, int offset=0, int numels=0, {_LISTS}, {_MODES})
-    -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
+    "npu_fusion_attention_grad",
     _plan_grad,
     limits="Needs `softmax_max`, `softmax_sum` and `attention_in`, and uses them as given",
 )
@@ -350,11 +336,6 @@ def fusion_attention_grad(call: Call) -> list[Tensor]:
     return _backward(call, call.seed, call.offset)
 
 
-@operator(
-    f"""npu_fusion_attention_grad_v3({_BACKWARD}, Tensor? seed=None, Tensor? offset=None, {_LISTS_V3}, {_MODES})
-    -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    _plan_grad,
-    host_arguments=(*_LENGTHS, "seed", "offset"),
-)
+@operator("npu_fusion_attention_grad_v3", _plan_grad, host_arguments=(*_LENGTHS, "seed", "offset"))
 def fusion_attention_grad_v3(call: Call) -> list[Tensor]:
     return _backward(call, int(call.seed), int(call.offset)) if call.keep_prob < 1 else _backward(call, 0, 0)

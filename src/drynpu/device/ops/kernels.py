@@ -1,4 +1,4 @@
-"""Gives torch's dispatcher the kernels of a recorded operator: device, fake and autograd."""
+"""The kernels of a recorded operator: device, fake and autograd, or composite."""
 
 from __future__ import annotations
 
@@ -13,20 +13,8 @@ from torch import Tensor
 from drynpu.device.ops.call import Call, Out
 from drynpu.device.ops.registry import Operator
 
-_library = torch.library.Library("npu", "FRAGMENT")
 # The vendor gives these operators no autocast policy: they take what they are handed. So must their formulas.
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
-
-
-def install(operator: Operator) -> None:
-    kernels = _Kernels(operator)
-    _library.define(operator.schema, tags=[torch.Tag.nondeterministic_seeded] if operator.random else [])
-    if operator.plan is None:
-        _library.impl(operator.overload, kernels.composite, "CompositeImplicitAutograd")
-        return
-    _library.impl(operator.overload, kernels.device, "PrivateUse1")
-    _library.impl(operator.overload, kernels.autograd, "Autograd", with_keyset=True)
-    torch.library.register_fake(f"npu::{operator.overload}", kernels.fake, lib=_library)
 
 
 def _tensors(arguments: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
@@ -37,7 +25,7 @@ def _tensors(arguments: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
             yield from ((name, item) for item in value if isinstance(item, Tensor))
 
 
-class _Kernels:
+class Kernels:
     def __init__(self, operator: Operator) -> None:
         self.operator = operator
 

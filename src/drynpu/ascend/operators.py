@@ -1,0 +1,21 @@
+"""The schemas of the vendor's operators that drynpu has, as data: booting the device imports no formula."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Schema(NamedTuple):
+    kind: str
+    text: str
+
+    @property
+    def overload(self) -> str:
+        return self.text.partition("(")[0]
+
+    @property
+    def name(self) -> str:
+        return self.overload.partition(".")[0]
+
+
+_LINES = Path(__file__).with_suffix(".txt").read_text(encoding="utf-8").splitlines()
+SCHEMAS = [Schema(*line.split(" ", 1)) for line in _LINES if not line.startswith("#")]
