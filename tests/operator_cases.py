@@ -246,6 +246,11 @@ def by_group(factor, terms):
     return factor.repeat_interleave(-(-terms // len(factor) // 32) * 32, 0)[:terms] if factor.dim() == 2 else factor
 
 
+def half_weights(matrix, scale, offset):
+    scale, offset = (by_group(factor, len(matrix)).half() for factor in (scale, offset))
+    return ((matrix.half() + offset) * scale).double()
+
+
 def grouped(x, weight, group_list, bias=None, scale=None, per_token_scale=None, **options):
     ends = torch.as_tensor(group_list).cumsum(0) if options.get("group_list_type") else group_list
     parts = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
@@ -256,7 +261,7 @@ def grouped(x, weight, group_list, bias=None, scale=None, per_token_scale=None, 
         matrix = weights[group]
         if "antiquant_scale" in options:
             offset, factor = (options[name][0][group] for name in ("antiquant_offset", "antiquant_scale"))
-            matrix = (matrix + by_group(offset, len(matrix))) * by_group(factor, len(matrix))
+            matrix = half_weights(matrix, factor, offset)
         result = x[0][part].double() @ matrix + (bias[0][group] if bias else 0)
         if scale:
             result = F.silu(result * scale[0][group] * per_token_scale[0][part, None])
@@ -545,7 +550,7 @@ CASES = [
     Case(
         "npu_weight_quant_batchmatmul",
         lambda: (randn(3, 80, dtype=HALF), int4(80, 8), *randn(2, 3, 8, dtype=HALF), {"antiquant_group_size": 32}),
-        lambda x, weight, scale, offset, **_: x @ ((unpack(weight) + by_group(offset, 80)) * by_group(scale, 80)),
+        lambda x, weight, scale, offset, **_: x @ half_weights(unpack(weight), scale, offset),
         "int4 groups",
     ),
     Case(
@@ -554,7 +559,9 @@ CASES = [
             *(randn(3, 16, dtype=HALF), ints(16, 4), randn(4, dtype=HALF), None),
             *(randn(4) / 9, randn(4), randn(4, dtype=HALF), {}),
         ),
-        lambda x, weight, scale, _, factor, offset, bias: to_int8((x @ (weight * scale) + bias) * factor + offset),
+        lambda x, weight, scale, _, factor, offset, bias: to_int8(
+            (x @ (weight * scale.half()).double() + bias) * factor + offset
+        ),
         "int8 result",
     ),
 ]

@@ -13,7 +13,7 @@ from drynpu.ascend.operators import SCHEMAS
 from drynpu.device import ops
 from drynpu.device.ops import blocks
 from drynpu.device.ops.families import OPERATORS
-from helpers import ROOT, run
+from helpers import ROOT, assert_same, run
 from operator_cases import CASES, to_double, to_npu
 
 DIFFERENTIABLE = [case for case in CASES if OPERATORS[case.overload].backward]
@@ -95,6 +95,12 @@ def test_the_rotary_gradient_with_constant_angles(case):
     on_npu, grad = x.npu().requires_grad_(), torch.randn_like(x)
     found = torch.autograd.grad(public(case)(on_npu, *to_npu(constants)), on_npu, grad.npu())
     assert_matches(found, torch.autograd.grad(case.naive(x.requires_grad_(), *constants), x, grad))
+
+
+def test_merged_tokens_round_ties_to_even():
+    rows, index, probs = torch.randn(1200, 1024).bfloat16(), torch.randperm(1200).int(), torch.full((300, 4), 0.25)
+    merged = torch_npu.npu_moe_token_unpermute(*to_npu([rows, index, probs.bfloat16()]))
+    assert_same(merged, rows[index].view(300, 4, -1).double().mean(1).bfloat16(), rtol=0, atol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:Input #.* is not a double precision")

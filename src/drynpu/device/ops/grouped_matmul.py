@@ -157,7 +157,8 @@ def _product(call: Call, group: int, x: Tensor, by_row: Tensor | None) -> Tensor
         return (tensors[0] if call.stacked else tensors)[group] if tensors else None
 
     def dequantised(scale: Tensor, offset: Tensor | None) -> Tensor:
-        return packing.dequantise(weight, scale, offset, len(weight) // len(scale) if scale.dim() == 2 else 0)
+        size = len(weight) // len(scale) if scale.dim() == 2 else 0
+        return packing.dequantise(weight, scale, offset, size, x.dtype if x.is_floating_point() else torch.float32)
 
     weight, bias, scale, dtype = packing.matrix_of(own("weight")), own("bias"), own("scale"), call.results[0].dtype
     if weight.is_floating_point():

@@ -90,13 +90,15 @@ def integer_matmul(left: Tensor, right: Tensor) -> Tensor:
     return product
 
 
-def dequantise(weight: Tensor, scale: Tensor, offset: Tensor | None, group: int = 0) -> Tensor:
-    """`(weight + offset) * scale` in float32. With a `group`, each row of the factors serves that many of `weight`."""
+def dequantise(
+    weight: Tensor, scale: Tensor, offset: Tensor | None, group: int = 0, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """`(weight + offset) * scale` in `dtype`, given as float32. With a `group`, a row of the factors serves so many."""
 
     def spread(factor: Tensor) -> Tensor:
         return factor[torch.arange(weight.shape[-2], device=weight.device) // group] if group else factor
 
-    values = weight.float()
+    values = weight.to(torch.float16 if dtype == torch.float16 else torch.float32)  # as the vendor's references do
     if offset is not None:
         values += spread(offset)
-    return values.mul_(spread(scale))
+    return values.mul_(spread(scale)).to(dtype).float()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drynpu.device.ops.blocks import blocks
+from drynpu.device.ops.blocks import BLOCK_ELEMENTS, blocks, slices
 from drynpu.device.ops.call import FLOATS, INDICES, Call, Out, like
 from drynpu.device.ops.registry import Backward, operator
 
@@ -31,10 +31,18 @@ def _bag_sums(rows: Tensor, members: Tensor, bounds: Tensor, weights: Tensor | N
     """For each run of `members` between two bounds, the weighted sum of those rows: in order, and in float32."""
     if len(members) == 0 or rows.shape[1] == 0:
         return rows.new_zeros(len(bounds) - 1, rows.shape[1])
-    if weights is not None and weights.dtype != rows.dtype:
-        rows, weights = rows.float(), weights.float()
-    rows, weights = rows.detach().contiguous(), None if weights is None else weights.detach().contiguous()
-    return F.embedding_bag(members, rows, bounds, mode="sum", per_sample_weights=weights, include_last_offset=True)
+    rows = rows.detach().contiguous()
+    if weights is None or rows.dtype == torch.float32:
+        factors = None if weights is None else weights.detach().float().contiguous()
+        return F.embedding_bag(members, rows, bounds, mode="sum", per_sample_weights=factors, include_last_offset=True)
+    # embedding_bag takes no float32 weights for halves, and rounds a bfloat16 tie away from zero.
+    out, ends = rows.new_empty(len(bounds) - 1, rows.shape[1]), bounds.tolist()
+    for bags in slices(len(out), max(1, BLOCK_ELEMENTS // rows.shape[1])):
+        own = slice(ends[bags.start], ends[bags.stop])
+        taken = rows.index_select(0, members[own]).float()
+        places = torch.arange(len(taken), device=rows.device)
+        out[bags] = _bag_sums(taken, places, bounds[bags.start : bags.stop + 1] - own.start, weights[own])
+    return out
 
 
 def merge(rows: Tensor, index: Tensor, weights: Tensor | None) -> Tensor:
@@ -64,8 +72,8 @@ def _choices(indices: Tensor) -> int:
 
 
 def _permute_gradients(call: Call, grad: Tensor) -> dict[str, Tensor | None]:
-    options = call.indices.shape[0], grad.dtype, _choices(call.indices)
-    return {"tokens": torch.ops.npu.npu_moe_token_permute_grad_v2(grad, call.results[1], *options)}
+    tokens = grad.new_empty(call.indices.shape[0], 0)  # only their number and dtype count, so they were not saved
+    return {"tokens": torch.ops.npu.npu_moe_token_permute_grad(tokens, grad, call.indices, call.results[1])}
 
 
 @operator(

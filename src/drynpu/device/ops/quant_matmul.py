@@ -141,11 +141,12 @@ def _plan_weight_quant(call: Call) -> list[Out]:
 @operator(
     "npu_weight_quant_batchmatmul",
     _plan_weight_quant,
-    limits="2-D; int8 or packed int4 weights, scaled by tensor, column or group",
+    limits="2-D; int8 or packed int4 weights, scaled by tensor, column or group to the dtype of `x`",
 )
 def weight_quant_batchmatmul(call: Call) -> Tensor:
     scale = packing.unpack_scale(call.antiquant_scale)[0]
-    weight = packing.dequantise(packing.matrix_of(call.weight), scale, call.antiquant_offset, call.antiquant_group_size)
+    weight, group = packing.matrix_of(call.weight), call.antiquant_group_size
+    weight = packing.dequantise(weight, scale, call.antiquant_offset, group, call.x.dtype)
     result: Tensor = call.x.float() @ weight
     if call.bias is not None:
         result += call.bias

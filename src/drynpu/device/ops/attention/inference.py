@@ -34,7 +34,9 @@ def _plan(call: Call) -> list[Out]:
     call.layouts = source, target or source
     if call.query.dtype == torch.int8:
         call.refuse("an int8 query")
-    call.refuse_given("padding_mask", "key_rope_antiquant_scale")
+    call.refuse_given("padding_mask")
+    if not call.key.is_floating_point():  # otherwise there is nothing for it to scale
+        call.refuse_given("key_rope_antiquant_scale")
     unused = "dequant_scale1", "dequant_scale2", "deq_scale1", "deq_scale2", "quant_scale1"
     call.forbids(*unused, when="unless query is int8")
     call.expect("query", HALVES)
@@ -219,7 +221,7 @@ operator(
     "npu_fused_infer_attention_score",
     _plan_fused,
     limits="float16 or bfloat16; dense, paged, int8 or int4 keys. Refused: an int8 query, antiquant modes 2 to 5, "
-    "`key_rope_antiquant_scale`, a quantised shared prefix",
+    "and with quantised keys a shared prefix or `key_rope_antiquant_scale`",
 )(_attend)
 
 
