@@ -121,5 +121,5 @@ def test_qwen3_moe_with_its_parts_swapped(monkeypatch):
     monkeypatch.setattr(qwen.Qwen3MoeMLP, "forward", mlp)
     monkeypatch.setattr(qwen.Qwen3MoeExperts, "forward", fused_experts)
     found, used = calls(lambda: step(fused, inputs))
-    assert {f"npu_{name}_backward" for name in ("rms_norm", "rotary_mul", "swiglu")} | {"npu_grouped_matmul"} <= used
+    assert {"npu_rms_norm_backward", "npu_rotary_mul", "npu_swiglu_backward", "npu_grouped_matmul"} <= used
     assert_same_step(found, expected, inputs, 1e-4)
