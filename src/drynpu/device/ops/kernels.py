@@ -25,6 +25,13 @@ def _tensors(arguments: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
             yield from ((name, item) for item in value if isinstance(item, Tensor))
 
 
+def _any_requires_grad(values: list[Any]) -> bool:
+    for value in values:
+        if value.requires_grad if isinstance(value, Tensor) else isinstance(value, list) and _any_requires_grad(value):
+            return True
+    return False
+
+
 class Kernels:
     def __init__(self, operator: Operator) -> None:
         self.operator = operator
@@ -90,7 +97,7 @@ class Kernels:
             with torch._C._AutoDispatchBelowAutograd():
                 return self.op.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
 
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs)):
+        if not (torch.is_grad_enabled() and _any_requires_grad([*args, *kwargs.values()])):
             return run()
         if self.operator.detour and (results := self.operator.detour(self.begin(args, kwargs))):
             return results
