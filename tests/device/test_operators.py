@@ -152,6 +152,12 @@ def test_half_precision_matrix_work_is_accurate(function, shapes, dtype):
         assert_same(actual, expected.to(dtype), rtol=0.02, atol=0.02)
 
 
+def test_half_precision_products_with_out():
+    left, out = torch.randn(96, 96).bfloat16().npu(), torch.empty(0, dtype=torch.bfloat16, device="npu")
+    assert torch.mm(left, left, out=out) is out
+    assert_same(out, (left @ left).cpu())
+
+
 def test_mixed_dtypes_are_refused_at_any_size():
     with pytest.raises(RuntimeError, match="dtype"):
         torch.ones(128, 128, dtype=torch.bfloat16).npu() @ torch.ones(128, 128).npu()

@@ -9,7 +9,7 @@ import torch_npu
 from operator_cases import CASES, to_npu
 
 pytestmark = pytest.mark.filterwarnings(
-    "error:.*cannot keep its promise for aten..(?!_embedding_bag)",  # which sums each bag alone, in order
+    "error:.*cannot keep its promise",
     "ignore:Cannot create tensor",
 )
 

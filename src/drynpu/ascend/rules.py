@@ -143,6 +143,11 @@ _RULES = (
         "{brief}", "Use a smaller batch, or activation checkpointing.", "{detail}",
     ),
     Rule(
+        "fused-arguments", "error", "source", "Ascend/op-plugin, each operator's own checks and page",
+        "{operator}: {detail}", "Correct the argument that is named.", "", "ERR01001 OPS invalid parameter",
+        has_result=False,
+    ),
+    Rule(
         "autocast-bce", "error", "source", "Ascend/pytorch, AutoCastOps.cpp",
         "binary_cross_entropy is refused under autocast",
         "Drop the sigmoid before it, and use binary_cross_entropy_with_logits.",

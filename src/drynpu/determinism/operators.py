@@ -43,7 +43,7 @@ _EXACT_ANYWHERE = """
 # Exact in torch's kernels, which go a line at a time, but not in generated code.
 _EXACT_IN_KERNELS = """
     cumprod cumsum _logcumsumexp embedding_dense_backward index_add native_layer_norm nll_loss_backward scatter_add
-    scatter_reduce
+    scatter_reduce _embedding_bag _embedding_bag_forward_only
 """
 _FAMILIES = {
     Treatment.EXACT: _EXACT_ANYWHERE + _EXACT_IN_KERNELS,

@@ -70,15 +70,18 @@ void compute(const Plan& plan, c10::DispatchKeySet host_key, uint64_t dtypes, c1
   if (const auto [substitute, level] = plan.substitute(); dense && substitute && (*substitute)(stack, level)) {
     return;
   }
-  const auto narrow_dtype = dense ? widen(plan.matrix_work, {stack.end() - plan.argument_count, stack.end()}) : std::nullopt;
-  // An operator that the card leaves to the host fails there as it does here.
-  if (dense && has_half_precision(dtypes) && !plan.screen.always_applies() && plan.op.schema().name().starts_with("aten::")) {
-    run_or_retry_in_float32(plan.op, stack);
+  const std::span<c10::IValue> arguments(stack.end() - plan.argument_count, stack.end());
+  const auto half = dense ? dtype_to_widen(plan.matrix_work, arguments) : std::nullopt;
+  if (half && plan.op.schema().is_mutable()) {
+    run_converted(plan.op, Leniency::kFloat32Inside, stack);
+  } else if (half) {
+    widen(*half, arguments);
+    plan.op.redispatchBoxed(host_key, &stack);
+    narrow_results(plan.matrix_work, *half, {stack.end() - plan.result_count, stack.end()});
+  } else if (dense && has_half_precision(dtypes) && !plan.screen.always_applies() && plan.is_torchs_own()) {
+    run_or_retry_in_float32(plan.op, stack); // not for a host fallback, which fails on the card as it does here
   } else {
     plan.op.redispatchBoxed(host_key, &stack);
-  }
-  if (narrow_dtype) {
-    narrow_results(plan.matrix_work, *narrow_dtype, {stack.end() - plan.result_count, stack.end()});
   }
 }
 

@@ -31,6 +31,10 @@ struct Plan {
   // The kernel that stands in for the CPU's at the deterministic level in force, if any, and that level.
   std::pair<const Substitute*, int> substitute() const;
 
+  bool is_torchs_own() const {
+    return std::string_view(name).starts_with("aten::");
+  }
+
   c10::OperatorHandle op;
   const char* name;
   size_t argument_count;

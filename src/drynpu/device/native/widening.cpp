@@ -12,6 +12,10 @@ constexpr int64_t kFewRows = 8;
 
 bool widened[2] = {}; // bfloat16, float16
 
+bool is_defined_tensor(const c10::IValue& value) {
+  return value.isTensor() && value.toTensor().defined();
+}
+
 bool pays(MatrixWork work, const at::Tensor& left, const at::Tensor& right) {
   if (left.dim() < 2 || right.dim() < 2) {
     return false;
@@ -30,7 +34,7 @@ bool pays(MatrixWork work, const at::Tensor& left, const at::Tensor& right) {
 
 MatrixWork matrix_work_of(const c10::FunctionSchema& schema) {
   const std::string& name = schema.name();
-  if (!schema.overload_name().empty()) {
+  if (!schema.overload_name().empty() && (schema.overload_name() != "out" || !name.ends_with("mm"))) {
     return MatrixWork::kNone;
   }
   if (name == "aten::mm" || name == "aten::bmm") {
@@ -54,7 +58,7 @@ bool is_widened(at::ScalarType dtype) {
   return (dtype == at::kHalf || dtype == at::kBFloat16) && widened[dtype == at::kHalf];
 }
 
-std::optional<at::ScalarType> widen(MatrixWork work, std::span<c10::IValue> arguments) {
+std::optional<at::ScalarType> dtype_to_widen(MatrixWork work, std::span<const c10::IValue> arguments) {
   if (work == MatrixWork::kNone) {
     return std::nullopt;
   }
@@ -63,19 +67,21 @@ std::optional<at::ScalarType> widen(MatrixWork work, std::span<c10::IValue> argu
   if (!is_widened(dtype) || !pays(work, arguments[first].toTensor(), arguments[first + 1].toTensor())) {
     return std::nullopt;
   }
-  const auto is_tensor = [](const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); };
   // Mixed dtypes are left for the kernel to refuse. After query, key and value, attention also takes float32.
   for (const c10::IValue& value : work == MatrixWork::kAttention ? arguments.first(3) : arguments) {
-    if (is_tensor(value) && value.toTensor().scalar_type() != dtype) {
+    if (is_defined_tensor(value) && value.toTensor().scalar_type() != dtype) {
       return std::nullopt;
     }
   }
+  return dtype;
+}
+
+void widen(at::ScalarType dtype, std::span<c10::IValue> arguments) {
   for (c10::IValue& value : arguments) {
-    if (is_tensor(value) && value.toTensor().scalar_type() == dtype) {
+    if (is_defined_tensor(value) && value.toTensor().scalar_type() == dtype) {
       value = value.toTensor().to(at::kFloat);
     }
   }
-  return dtype;
 }
 
 void narrow_results(MatrixWork work, at::ScalarType dtype, std::span<c10::IValue> results) {

@@ -14,8 +14,9 @@ MatrixWork matrix_work_of(const c10::FunctionSchema& schema);
 void set_widened(at::ScalarType dtype);
 bool is_widened(at::ScalarType dtype);
 
-// Converts the host arguments to float32 if that pays, and returns the dtype that they had.
-std::optional<at::ScalarType> widen(MatrixWork work, std::span<c10::IValue> arguments);
+// The arguments' dtype, if converting them to float32 pays.
+std::optional<at::ScalarType> dtype_to_widen(MatrixWork work, std::span<const c10::IValue> arguments);
+void widen(at::ScalarType dtype, std::span<c10::IValue> arguments);
 void narrow_results(MatrixWork work, at::ScalarType dtype, std::span<c10::IValue> results);
 
 } // namespace drynpu

@@ -16,6 +16,7 @@ from drynpu.ascend.operators import SCHEMAS
 from drynpu.ascend.other_chips import OTHER_CHIPS
 from drynpu.device import missing
 from drynpu.device.ops.formats import get_npu_format
+from drynpu.device.untraced import untraced
 
 _library = torch.library.Library("npu", "FRAGMENT")
 
@@ -30,7 +31,7 @@ def _kernels(overload: str) -> Any:
 
 
 def _kernel(overload: str, role: str) -> Callable[..., Any]:
-    return lambda *args, **kwargs: getattr(_kernels(overload), role)(*args, **kwargs)
+    return untraced(lambda *args, **kwargs: getattr(_kernels(overload), role)(*args, **kwargs))
 
 
 def register() -> None:

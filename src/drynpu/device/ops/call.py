@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from drynpu.device.rules import enforce
+
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 INDICES = (torch.int32, torch.int64)
@@ -56,7 +58,7 @@ class Call:
         self.operator = operator
 
     def fail(self, problem: str) -> NoReturn:
-        raise RuntimeError(f"{self.operator}: {problem}")
+        raise RuntimeError(enforce.meet("fused-arguments", operator=self.operator, detail=problem))
 
     def require(self, condition: object, problem: str) -> None:
         if not condition:

@@ -1,4 +1,5 @@
 from drynpu.device import missing as _missing
+from drynpu.device.runtime.cann import _is_gte_cann_version
 from drynpu.device.runtime.devices import _get_device_index, current_device, device, device_of, set_device, synchronize
 from drynpu.device.runtime.properties import (
     clear_npu_overflow_flag,
