@@ -39,6 +39,12 @@ def _beyond_tolerance(x: Any, y: Any, tolerance: float) -> str | None:
     return None
 
 
+def _are_identical_arrays(x: object, y: object) -> bool:
+    if not (isinstance(x, np.ndarray) and isinstance(y, np.ndarray) and x.dtype.kind in "biuf"):
+        return False
+    return bool(np.array_equal(x, y) and np.isfinite(x).all())
+
+
 class TestCase(unittest.TestCase):
     precision = 1e-5
     exact_dtype = False
@@ -107,6 +113,8 @@ class TestCase(unittest.TestCase):
     ) -> None:
         """Numbers and tensors, also inside containers, are equal if they are within `prec` of each other."""
         prec, message = self._tolerance(prec, message)
+        if _are_identical_arrays(x, y):  # number by number, a large one takes minutes
+            return
         if isinstance(x, Number | np.bool_) or isinstance(y, Number | np.bool_):
             self._assert_numbers_close(x, y, prec, message, allow_inf)
         elif isinstance(x, Tensor) and isinstance(y, Tensor):
