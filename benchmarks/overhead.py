@@ -10,10 +10,13 @@ from functools import partial
 from pathlib import Path
 
 import drynpu
+from drynpu.findings.collection import Collection
 from drynpu.native_build import NativeLibrary, device_library
 
 PLAIN_ENVIRONMENT = dict(os.environ)
 drynpu.activate()
+FINDINGS = Collection([], None)  # as under `drynpu run`
+FINDINGS.start()
 
 import jobs  # noqa: E402
 import torch  # noqa: E402
@@ -89,6 +92,7 @@ def main():
         rows["warm start, seconds"] = [warm_start_seconds(), 0.3, ""]
         rows["first build, seconds"] = [first_build_seconds(), 60, ""]
 
+    FINDINGS.finish()
     print(f"torch {torch.__version__}, {options.threads} thread(s)")
     print(f"{'npu over cpu':26}{'drynpu':>8}{'limit':>8}{'copying':>9}")
     for name, (value, limit, baseline) in rows.items():
