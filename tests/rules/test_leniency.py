@@ -44,6 +44,16 @@ def test_int32_targets(shape):
     assert_same(on_npu.grad, on_cpu.grad)
 
 
+@pytest.mark.parametrize("softmax", [torch._softmax, torch._log_softmax])
+def test_softmax_from_half_to_float(softmax):
+    values = torch.randn(3, 5).half()
+    on_npu, wide = values.npu().requires_grad_(), values.float().requires_grad_()
+    actual, expected = softmax(on_npu, 1, True), softmax(wide, 1, False)
+    actual[0, 0].backward(), expected[0, 0].backward()
+    assert_same(actual, expected)
+    assert_same(on_npu.grad, wide.grad.half())
+
+
 def test_int32_classes():
     assert_same(F.one_hot(torch.tensor([1, 0]).int().npu()), torch.tensor([[0, 1], [1, 0]]).int())
 

@@ -11,17 +11,20 @@ class Leniency(IntEnum):
     MIXED_FLOATS = 2  # half precision beside float32
     INT32_TARGET = 3
     INTEGERS_AS_FLOATS = 4
+    HALF_TO_FLOAT = 5
 
 
 _OPERATORS = {
     Leniency.FLOAT32_INSIDE: """
         _add_relu binary_cross_entropy_with_logits grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d
-        grid_sampler_3d_backward _nnpack_spatial_convolution
+        grid_sampler_3d_backward _nnpack_spatial_convolution upsample_linear1d upsample_linear1d_backward
+        upsample_trilinear3d
     """,
     Leniency.MIXED_FLOATS: "addmv",
     Leniency.INT32_TARGET: """
         multilabel_margin_loss_forward nll_loss_backward nll_loss_forward nll_loss2d_backward nll_loss2d_forward put
     """,
     Leniency.INTEGERS_AS_FLOATS: "hardsigmoid",
+    Leniency.HALF_TO_FLOAT: "_log_softmax _log_softmax_backward_data _softmax _softmax_backward_data",
 }
 LENIENCIES = {operator: kind for kind, operators in _OPERATORS.items() for operator in operators.split()}

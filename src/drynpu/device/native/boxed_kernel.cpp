@@ -67,6 +67,9 @@ void compute(const Plan& plan, c10::DispatchKeySet host_key, uint64_t dtypes, c1
   if (dense && needs_conversion(plan.leniency, dtypes)) {
     return run_converted(plan.op, plan.leniency, stack);
   }
+  if (dense && plan.leniency == Leniency::kHalfToFloat && run_half_to_float(plan.op, stack)) {
+    return;
+  }
   if (const auto [substitute, level] = plan.substitute(); dense && substitute && (*substitute)(stack, level)) {
     return;
   }

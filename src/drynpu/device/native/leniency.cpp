@@ -44,6 +44,7 @@ bool has_half_precision(uint64_t dtypes) {
 bool needs_conversion(Leniency leniency, uint64_t dtypes) {
   switch (leniency) {
     case Leniency::kNone:
+    case Leniency::kHalfToFloat:
       return false;
     case Leniency::kFloat32Inside:
       return has_half_precision(dtypes) && !contains(dtypes, at::kFloat);
@@ -85,6 +86,24 @@ void run_converted(const c10::OperatorHandle& op, Leniency leniency, c10::Stack&
       result = result.toTensor().to(*given);
     }
   }
+}
+
+bool run_half_to_float(const c10::OperatorHandle& op, c10::Stack& stack) {
+  c10::IValue& first = stack[stack.size() - op.schema().arguments().size()];
+  c10::IValue& last = stack.back(); // half_to_float, input_dtype, or the `out` of an overload that is left alone
+  const at::ScalarType dtype = first.toTensor().scalar_type();
+  const bool forward = last.isBool() && last.toBool() && dtype == at::kHalf;
+  const bool backward = last.isInt() && last.toScalarType() == at::kHalf && dtype == at::kFloat;
+  if (!forward && !backward) {
+    return false;
+  }
+  first = first.toTensor().to(at::kFloat);
+  last = forward ? c10::IValue(false) : c10::IValue(at::kFloat);
+  op.redispatchBoxed(kHostKernel, &stack);
+  if (backward) {
+    stack.back() = stack.back().toTensor().to(at::kHalf);
+  }
+  return true;
 }
 
 void run_or_retry_in_float32(const c10::OperatorHandle& op, c10::Stack& stack) {

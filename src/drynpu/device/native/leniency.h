@@ -6,7 +6,7 @@
 namespace drynpu {
 
 // The values of drynpu.ascend.leniency.Leniency.
-enum class Leniency { kNone, kFloat32Inside, kMixedFloats, kInt32Target, kIntegersAsFloats };
+enum class Leniency { kNone, kFloat32Inside, kMixedFloats, kInt32Target, kIntegersAsFloats, kHalfToFloat };
 
 void set_leniency(const char* family, Leniency leniency);
 Leniency leniency_of(const std::string& family);
@@ -14,6 +14,9 @@ Leniency leniency_of(const std::string& family);
 // `dtypes` has a bit for each ScalarType among the card's tensors.
 bool has_half_precision(uint64_t dtypes);
 bool needs_conversion(Leniency leniency, uint64_t dtypes);
+
+// The softmax family's `half_to_float`, and its backward. Returns false for any other call.
+bool run_half_to_float(const c10::OperatorHandle& op, c10::Stack& stack);
 
 // The two take host arguments on the stack, and leave the results there.
 void run_converted(const c10::OperatorHandle& op, Leniency leniency, c10::Stack& stack);
