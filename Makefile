@@ -11,7 +11,7 @@ demo: $(VENV)/.ready
 
 test: $(VENV)/.ready
 	$(BIN)/drynpu doctor
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 # The tests that can use pretrained models, with them.
 test-models: $(VENV)/.ready

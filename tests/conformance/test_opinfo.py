@@ -11,6 +11,9 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from drynpu.device.rules import enforce
+from drynpu.findings.policy import Policy
+
 SAMPLES = int(os.environ.get("OPINFO_SAMPLES", 12))
 OPERATORS = {
     op.full_name: op
@@ -25,6 +28,11 @@ GAPS = dict(
 )
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 HOST_ARGUMENTS = {"tensor_split"}  # its indices stay on the host, on any accelerator
+
+
+@pytest.fixture(autouse=True)
+def without_the_rules_that_differ_on_purpose(monkeypatch):
+    monkeypatch.setattr(enforce, "policy", lambda: Policy(frozenset({"channels-last", "float64-downcast"}), False))
 
 
 class DeviceWatch(TorchDispatchMode):
