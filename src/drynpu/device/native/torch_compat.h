@@ -11,13 +11,11 @@
 #define DRYNPU_HAS_DEVICE_ALLOCATOR 0
 #endif
 
-// The checkpoint metadata registry left pickler.h in 2.8.
+// The checkpoint metadata registry left pickler.h in 2.8. There it was out of a backend's reach.
 #if __has_include(<torch/csrc/jit/serialization/pickler_helper.h>)
 #include <torch/csrc/jit/serialization/pickler_helper.h>
 #else
-#pragma GCC visibility push(default) // there it is an inline static, which has to be torch's own
 #include <torch/csrc/jit/serialization/pickler.h>
-#pragma GCC visibility pop
 #endif
 
 #if DRYNPU_HAS_DEVICE_ALLOCATOR
