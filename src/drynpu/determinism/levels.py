@@ -92,6 +92,10 @@ def _publish_scope() -> None:
 
 @contextlib.contextmanager
 def at_level(level: int) -> Iterator[None]:
+    """Opens no scope if `level` is in force already, which spares level 1 the kernels' build."""
+    if level == current_level():
+        yield
+        return
     depth = scope_depth()
     push_scope(level)
     try:

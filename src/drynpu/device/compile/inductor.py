@@ -74,7 +74,7 @@ def _as_when_traced(level: int, flag: bool) -> Iterator[None]:
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
     )
-    with levels.at_level(level) if level != levels.current_level() else contextlib.nullcontext():
+    with levels.at_level(level):
         if flag != flag_now:
             torch.use_deterministic_algorithms(flag, warn_only=warn_only)
         try:
@@ -108,7 +108,7 @@ def _at_level(level: int, inner_compile: Callable[..., Any]) -> Callable[..., An
 
 def _uncompiled(graph_module: GraphModule, level: int) -> Any:
     def run(*inputs: Any) -> Any:
-        with levels.at_level(level) if level != levels.current_level() else contextlib.nullcontext():
+        with levels.at_level(level):
             return graph_module(*inputs)
 
     return make_boxed_func(run)

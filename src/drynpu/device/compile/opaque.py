@@ -84,9 +84,7 @@ def _kernel(
             # By name, because the order of keywords is not kept.
             args, kwargs = tree_map_only(Tensor, lend, (args, dict(sorted(kwargs.items()))))
         is_real = to_card is _real_on_card
-        with (
-            levels.at_level(npu_level) if is_real and npu_level != levels.current_level() else contextlib.nullcontext()
-        ):
+        with levels.at_level(npu_level) if is_real else contextlib.nullcontext():
             results = op(*args, **kwargs)
         if npu_cards is None:
             return results
