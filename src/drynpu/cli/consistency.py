@@ -125,8 +125,8 @@ def _form(options: dict[str, Any], default: str = "text") -> str:
 
 
 def _finish(inquiry: Inquiry, options: dict[str, Any], form: str) -> None:
-    from drynpu.consistency.files import write_file
     from drynpu.consistency.report import data, markdown, statements, text
+    from drynpu.files import write_file
 
     report, language, output = data.as_data(inquiry.report, __version__), options["lang"], options["output"]
     if form == "html":

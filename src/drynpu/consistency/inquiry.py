@@ -17,13 +17,13 @@ from drynpu.consistency.audit.coverage import Coverage, Evidence, Suite
 from drynpu.consistency.audit.library import Library
 from drynpu.consistency.bundled import BundledChecks, files_to_submit
 from drynpu.consistency.environments import Environment
-from drynpu.consistency.files import write_file
 from drynpu.consistency.names import MAX_NAMES, full_name
 from drynpu.consistency.progress import progress_bar
 from drynpu.consistency.results import Report, Result, Run
 from drynpu.consistency.running import Job
 from drynpu.consistency.support import Support, SupportIndex
 from drynpu.errors import DrynpuError, say
+from drynpu.files import write_file
 from drynpu.torch_install import find_torch
 
 _DESCRIBE_SECONDS = 120

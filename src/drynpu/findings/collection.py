@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from drynpu.errors import DrynpuError
+from drynpu.files import write_file
 from drynpu.findings import text
 from drynpu.findings.merge import Report, merge
 from drynpu.findings.policy import SPOOL_VARIABLE
@@ -51,7 +52,9 @@ class Collection:
     def write(self, report: Report, command: Sequence[str], exit_status: int, machine: str) -> None:
         run = {"command": list(command), "exit_status": exit_status, "machine": machine}
         for path in self._paths:
-            _write_whole(path, _json(report, run) if path.suffix.lower() == ".json" else _html(report, run))
+            content = _json(report, run) if path.suffix.lower() == ".json" else _html(report, run)
+            # A file name that is not UTF-8 is shown with escapes.
+            write_file(path, content.encode(errors="backslashreplace").decode())
 
 
 def _json(report: Report, run: dict[str, Any]) -> str:
@@ -76,15 +79,3 @@ def _checked(name: str) -> Path:
     except OSError as error:
         raise DrynpuError(f"cannot write the report {name!r}: {error.strerror}. Choose another folder.") from None
     return path
-
-
-def _write_whole(path: Path, content: str) -> None:
-    target = path.resolve()
-    partial = target.with_name(f".drynpu-{os.getpid()}.partial")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)  # the job may have cleaned up
-        partial.write_text(content, encoding="utf-8", errors="backslashreplace")
-        partial.replace(target)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise DrynpuError(f"cannot write the report {path}: {error.strerror}.") from None
