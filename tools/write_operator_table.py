@@ -16,7 +16,7 @@ def table():
     from drynpu.device.ops.families import OPERATORS
 
     rows = ["| Operator | Backward | Limits and notes |", "|---|---|---|"]
-    for name in sorted({operator.name for operator in OPERATORS.values()}, key=lambda name: name.lstrip("_")):
+    for name in sorted({operator.name for operator in OPERATORS.values()}, key=lambda name: (name.lstrip("_"), name)):
         overloads = [operator for operator in OPERATORS.values() if operator.name == name]
         backward = any(operator.backward for operator in [*overloads, OPERATORS.get(f"_{name}", overloads[0])])
         limits = ". ".join(operator.limits for operator in overloads if operator.limits)
