@@ -121,10 +121,13 @@ class Link:
         if self.size == 1 or not tensor.numel():
             return
         options.timeout = self._time_left()
+        lent = tensor.data
         try:
-            collective([tensor], options).wait()
+            collective([lent], options).wait()
         except RuntimeError as error:
             raise LinkError(error, None) from None
+        # gloo's worker drops its tensor some time after the wait ends, and must not keep the card's memory till then.
+        lent.set_()
 
     def _time_left(self) -> timedelta:
         return timedelta(seconds=max(self.deadline - time.monotonic(), 0.01))  # to gloo, zero means no limit
