@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import mmap
 import os
@@ -9,7 +10,7 @@ import os
 from drynpu.device import core
 from drynpu.findings.record import recorder
 
-_timelines: dict[int, mmap.mmap] = {}  # the core writes to these for as long as the process lives
+_timelines: dict[int, mmap.mmap] = {}  # the core writes to these
 
 
 def record(physical_ids: list[int]) -> None:
@@ -19,9 +20,10 @@ def record(physical_ids: list[int]) -> None:
             core.call("keep_timeline", card, ctypes.addressof(ctypes.c_char.from_buffer(_timelines[card])))
 
 
-def _leave_the_parents_alone() -> None:
+def _stop() -> None:
     for card in _timelines:
         core.call("keep_timeline", card, 0)
 
 
-os.register_at_fork(after_in_child=_leave_the_parents_alone)
+os.register_at_fork(after_in_child=_stop)  # they are the parent's
+atexit.register(_stop)  # Python unmaps them as it ends, and C++ may free a tensor after that
