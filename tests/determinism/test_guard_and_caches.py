@@ -11,6 +11,8 @@ from helpers import dry_run
 from torch_npu._inductor.deterministic_cache import patch_npu_deterministic_level_cache_keys
 from torch_npu.dynamo._deterministic_guard import install_npu_deterministic_level_guard
 
+HAS_GUARD_FILTERS = hasattr(torch.compiler, "skip_guard_on_globals_unsafe")
+
 
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
@@ -41,7 +43,10 @@ def graphs_after(call, level, numbers=(1, 2, 1, 2)):
     [
         {},
         {"options": {"npu_backend": "ascendc"}},
-        {"options": {"guard_filter_fn": lambda guards: [False] * len(guards)}},
+        pytest.param(
+            {"options": {"guard_filter_fn": lambda guards: [False] * len(guards)}},
+            marks=pytest.mark.skipif(not HAS_GUARD_FILTERS, reason="this torch has no guard_filter_fn"),
+        ),
         {"backend": lambda graph, inputs: graph.forward},
         *({"backend": name} for name in ("eager", "aot_eager", "npu", "npugraph_ex", "npugraphs")),
     ],
@@ -61,6 +66,7 @@ def test_flex_attention(guarded, level):
     assert graphs_after(lambda x: flex_attention(*[x.new_ones(1, 1, 16, 16)] * 3), level) == (2 if guarded else 1)
 
 
+@pytest.mark.skipif(not hasattr(torch.compiler, "load_compiled_function"), reason="this torch has no aot_compile")
 def test_aot_compile_keeps_the_guard(guarded, level, tmp_path):
     values = torch.ones(2, device="npu")
     level(1)
