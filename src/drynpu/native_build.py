@@ -24,9 +24,11 @@ from pathlib import Path
 
 from drynpu.cache import cache_folder, spare_folder, why_unwritable
 from drynpu.errors import DrynpuError, say
-from drynpu.torch_install import TorchInstall, find_torch
+from drynpu.torch_install import NEWEST_TORCH, TorchInstall, find_torch
 
-_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden", "-pthread", "-w")
+_FLAGS: tuple[str, ...] = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden", "-pthread", "-w")
+if sys.platform == "darwin":  # whose linker otherwise wants Python's symbols before the interpreter supplies them
+    _FLAGS += ("-undefined", "dynamic_lookup")
 _LOCK_PATIENCE_SECONDS = 180
 _BUILD_LIMIT_SECONDS = 900
 _COMPILER_CURE = (
@@ -159,9 +161,10 @@ class NativeLibrary:
             text = (done.stderr + done.stdout).decode(errors="replace")
             log.write_text(f"{shlex.join(command)}\n{text}", encoding="utf-8", errors="replace")
             cause = next((line for line in text.splitlines() if "error" in line), f"exit status {done.returncode}")
+            cure = f"Install torch {NEWEST_TORCH} or older." if self._torch.untested_notice else _COMPILER_CURE
             raise DrynpuError(
                 f"the C++ compiler {command[0]} could not build the {self.name} library: {cause[:300]}\n"
-                f"{_COMPILER_CURE} Its full output is in {log}"
+                f"{cure} Its full output is in {log}"
             )
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from drynpu.errors import DrynpuError
 
 OLDEST_TORCH = "2.7.1"
+NEWEST_TORCH = "2.14"
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -24,6 +25,13 @@ class TorchInstall:
     folder: Path
     version: str
     git_hash: str
+
+    @property
+    def untested_notice(self) -> str:
+        """Empty unless this torch is newer than any that the tests have run on."""
+        if release(self.version)[:2] <= release(NEWEST_TORCH):
+            return ""
+        return f"torch {self.version} is newer than {NEWEST_TORCH}, the newest tested with drynpu; trying it anyway."
 
     def library(self, name: str) -> Path:
         for suffix in (".so", ".dylib"):

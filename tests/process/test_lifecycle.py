@@ -96,3 +96,21 @@ def test_backward_leaves_no_thread_working_at_exit():
         (leaf * leaf).backward()
     """
     assert dry_run(program).stdout == "MainThread\n"
+
+
+def test_an_untested_torch_gets_one_notice_and_a_try():
+    program = """
+        import subprocess, sys
+        job = '''
+        import drynpu.torch_install as install
+        install.NEWEST_TORCH = "2.6"
+        import drynpu
+        drynpu.activate()
+        import torch
+        print((torch.ones(1, device="npu") + 1).device)
+        '''
+        exec(job)
+        subprocess.run([sys.executable, "-c", job], check=True)
+    """
+    done = python(program)
+    assert done.stdout.split() == ["npu:0"] * 2 and done.stderr.count("the newest tested with drynpu") == 1

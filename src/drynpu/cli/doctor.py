@@ -34,7 +34,8 @@ def _versions() -> Result:
 
 def _torch() -> Result:
     torch = find_torch()
-    return Result(f"{torch.version} in {torch.folder}")
+    found = f"{torch.version} in {torch.folder}"
+    return Result(f"{found}\n{torch.untested_notice}", "note") if torch.untested_notice else Result(found)
 
 
 def _compiler() -> Result:

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from functools import cache
 
+from drynpu.errors import say
 from drynpu.native_build import device_library
 from drynpu.settings import Settings
+from drynpu.torch_install import find_torch
+
+_NOTICED = "DRYNPU_NOTICED_TORCH"
 
 
 @cache
@@ -17,6 +22,10 @@ def settings() -> Settings:
 
 @cache
 def _library() -> ctypes.CDLL:
+    notice = find_torch().untested_notice
+    if notice and os.environ.get(_NOTICED) != notice:
+        os.environ[_NOTICED] = notice  # so that child processes do not repeat it
+        say(notice)
     return device_library().load()
 
 
