@@ -11,7 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 TARGET = Path(__file__).parents[1] / "src/drynpu/ascend/names.txt"
-HEADER = "# Names in Ascend/pytorch and Ascend/op-plugin; a module ends in a slash. See tools/list_vendor_names.py.\n"
+HEADER = """\
+# Names in Ascend/pytorch and Ascend/op-plugin. See tools/list_vendor_names.py.
+# A module ends in a slash, and a name in the __all__ of a module of torch_npu.npu ends in a star.
+"""
 
 
 def python_names(checkout: Path) -> Iterator[str]:
@@ -23,14 +26,20 @@ def python_names(checkout: Path) -> Iterator[str]:
         module = ".".join(parts)
         yield f"{module}/"
         if parts[1:2] in ((), ("npu",)) and len(parts) <= 3:
-            yield from (f"{module}.{name}" for name in defined_names(path))
+            yield from (f"{module}.{name}" for name in (*defined_names(path), *exported_names(path)))
+        if parts[1:2] == ("npu",):
+            yield from (f"{module}.{name}*" for name in exported_names(path))
 
 
 def defined_names(path: Path) -> Iterator[str]:
     for node in ast.parse(path.read_bytes()).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("__"):
             yield node.name
-        elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+
+
+def exported_names(path: Path) -> Iterator[str]:
+    for node in ast.parse(path.read_bytes()).body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
             yield from ast.literal_eval(node.value)
 
 
@@ -51,6 +60,7 @@ def main(pytorch: Path, op_plugin: Path) -> None:
         *operator_names(pytorch / "torch_npu/csrc/aten/npu_native_functions.yaml"),
         *operator_names(op_plugin / "op_plugin/config/op_plugin_functions.yaml"),
     }
+    names -= {name[:-1] for name in names if name.endswith("*")}
     TARGET.write_text(HEADER + "\n".join(sorted(names)) + "\n", encoding="utf-8")
 
 

@@ -16,4 +16,10 @@ def is_vendor_module(name: str) -> bool:
 
 def is_vendor_name(name: str) -> bool:
     """Whether a dotted name is a module or attribute of the vendor's package."""
-    return name in _listed() or is_vendor_module(name)
+    return name in _listed() or f"{name}*" in _listed() or is_vendor_module(name)
+
+
+def vendor_exports(module: str) -> list[str]:
+    """The `__all__` of `torch_npu.npu` or a module under it; empty where the vendor has none."""
+    starred = (line[:-1].rpartition(".") for line in _listed() if line.endswith("*"))
+    return sorted(name for parent, _, name in starred if parent == module)

@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, NoReturn
 
-from drynpu.ascend.names import is_vendor_module, is_vendor_name
+from drynpu.ascend.names import is_vendor_module, is_vendor_name, vendor_exports
 
 
 def _message(name: str) -> str:
@@ -18,9 +18,14 @@ def _message(name: str) -> str:
 
 
 def attribute_hook(module: str) -> Callable[[str], Any]:
-    """The `__getattr__` of an overlay module. Its submodules are imported on first use, to keep the start quick."""
+    """The `__getattr__` of an overlay module. Its submodules are imported on first use, to keep the start quick.
 
-    def find(attribute: str) -> ModuleType:
+    Its `__all__` is the vendor's, as far as the module has the names.
+    """
+
+    def find(attribute: str) -> ModuleType | list[str]:
+        if attribute == "__all__" and (exports := vendor_exports(module)):
+            return [name for name in exports if hasattr(sys.modules[module], name)]
         folders = vars(sys.modules[module]).get("__path__", [])
         if not attribute.startswith("__") and PathFinder.find_spec(f"{module}.{attribute}", folders):
             return importlib.import_module(f"{module}.{attribute}")
