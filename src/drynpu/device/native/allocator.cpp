@@ -3,8 +3,12 @@
 #include <c10/core/CPUAllocator.h>
 #include <pthread.h>
 
+#include <atomic>
+#include <thread>
+
 #include "host_memory.h"
 #include "rules.h"
+#include "sharing.h"
 #include "torch_compat.h"
 
 namespace drynpu {
@@ -19,12 +23,26 @@ Ledger* const ledgers = new Ledger[kMaxCards];
 c10::Allocator* stock_cpu_allocator = nullptr;
 thread_local const c10::DeviceIndex* working_for = nullptr;
 thread_local int off_the_books = 0;
+// The threads that are in a kernel, plus kPaused while a BetweenKernels lives.
+std::atomic<int> kernels_running{0};
+constexpr int kPaused = 1 << 20;
 
 struct Allocation {
   c10::DataPtr host;
   Ledger::Block* block;
   c10::DeviceIndex card;
+  std::shared_ptr<c10::DataPtr> aliased_host; // takes over from `host` at the first weak alias
 };
+
+template <class Owner>
+c10::DataPtr kept_alive_by(Owner owner, const c10::DataPtr& data) {
+  const auto drop = [](void* context) { delete static_cast<Owner*>(context); };
+  return {data.get(), new Owner(std::move(owner)), drop, data.device()};
+}
+
+void pause_briefly() {
+  std::this_thread::sleep_for(std::chrono::microseconds(100));
+}
 
 void release(void* context) {
   const std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
@@ -43,6 +61,9 @@ Ledger::Block* charge(c10::DeviceIndex card, size_t bytes) {
   try {
     return ledgers[card].charge(bytes, current_stream(card));
   } catch (const c10::OutOfMemoryError& error) {
+    if (collect_sent_memory()) {
+      return charge(card, bytes);
+    }
     meet_out_of_memory(error);
     return ledgers[card].charge(bytes, current_stream(card), /*overdraw=*/true);
   }
@@ -54,7 +75,7 @@ void require_room(c10::DeviceIndex card, size_t bytes) {
       ledger(card).require_room(bytes);
     }
   } catch (const c10::OutOfMemoryError& error) {
-    meet_out_of_memory(error);
+    collect_sent_memory() ? require_room(card, bytes) : meet_out_of_memory(error);
   }
 }
 
@@ -138,6 +159,7 @@ void install_allocator(size_t card_capacity) {
   // A forked child frees the tensors that it inherited, so it must not inherit a held lock.
   constexpr auto unlock = on_every_ledger<&std::mutex::unlock>;
   pthread_atfork(on_every_ledger<&std::mutex::lock>, unlock, unlock);
+  pthread_atfork(nullptr, nullptr, [] { kernels_running = working_for ? 1 : 0; });
   c10::SetAllocator(kNpu, card_allocator());
   stock_cpu_allocator = c10::GetCPUAllocator();
   c10::SetCPUAllocator(new CheckedCpuAllocator);
@@ -153,6 +175,7 @@ Ledger& ledger(c10::DeviceIndex card) {
 }
 
 void empty_caches() {
+  collect_sent_memory();
   for (int card = 0; card < kMaxCards; ++card) {
     ledgers[card].empty_cache();
   }
@@ -184,6 +207,10 @@ OffTheBooks::~OffTheBooks() {
   --off_the_books;
 }
 
+bool is_off_the_books() {
+  return off_the_books > 0;
+}
+
 void charge_late(const at::Tensor& tensor) {
   // Fake tensors and other wrappers have no memory of the card's.
   if (tensor.key_set().has(c10::DispatchKey::Python) || !tensor.has_storage()) {
@@ -195,10 +222,51 @@ void charge_late(const at::Tensor& tensor) {
   }
 }
 
-WorkingFor::WorkingFor(const c10::DeviceIndex& card) : outer_(std::exchange(working_for, &card)) {}
+WorkingFor::WorkingFor(const c10::DeviceIndex& card) : outer_(std::exchange(working_for, &card)) {
+  while (!outer_ && kernels_running++ >= kPaused) {
+    --kernels_running;
+    pause_briefly();
+  }
+}
 
 WorkingFor::~WorkingFor() {
   working_for = outer_;
+  if (!outer_) {
+    --kernels_running;
+  }
+}
+
+BetweenKernels::BetweenKernels() {
+  const int quiet = kPaused + (working_for ? 1 : 0);
+  kernels_running += kPaused;
+  // A kernel may be waiting for a thread that is held up here, so let those through now and then, and give up at last.
+  for (int waits = 1; kernels_running != quiet && waits < 300'000; ++waits) {
+    const int lifted = waits % 500 ? 0 : kPaused;
+    kernels_running -= lifted;
+    pause_briefly();
+    kernels_running += lifted;
+  }
+}
+
+BetweenKernels::~BetweenKernels() {
+  kernels_running -= kPaused;
+}
+
+bool is_own_memory(const c10::DataPtr& data) {
+  return data.get_deleter() == release;
+}
+
+c10::DataPtr weak_alias(c10::StorageImpl& storage) {
+  auto* allocation = storage.data_ptr().cast_context<Allocation>(release);
+  if (!allocation) {
+    return kept_alive_by(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage), storage.data_ptr());
+  }
+  static std::mutex mutex;
+  std::lock_guard lock(mutex);
+  if (!allocation->aliased_host) {
+    allocation->aliased_host = std::make_shared<c10::DataPtr>(std::move(allocation->host));
+  }
+  return kept_alive_by(allocation->aliased_host, storage.data_ptr());
 }
 
 } // namespace drynpu

@@ -26,6 +26,8 @@ class OffTheBooks {
   OffTheBooks(const OffTheBooks&) = delete;
 };
 
+bool is_off_the_books();
+
 // Charges a tensor that was made off the books.
 void charge_late(const at::Tensor& tensor);
 
@@ -39,5 +41,19 @@ class WorkingFor {
  private:
   const c10::DeviceIndex* outer_;
 };
+
+// While one lives, no other thread runs a kernel, so that a storage's memory can move. One at a time.
+class BetweenKernels {
+ public:
+  BetweenKernels();
+  ~BetweenKernels();
+  BetweenKernels(const BetweenKernels&) = delete;
+};
+
+// Whether the card's allocator made this memory, in this process.
+bool is_own_memory(const c10::DataPtr& data);
+
+// The memory of `storage`, without its entry in the ledger. As on the card, it stays readable after it is freed.
+c10::DataPtr weak_alias(c10::StorageImpl& storage);
 
 } // namespace drynpu

@@ -9,6 +9,9 @@
 #include "hooks.h"
 #include "notice.h"
 #include "registration.h"
+#include "sharing.h"
+#include "snapshot.h"
+#include "sync_debug.h"
 #include "widening.h"
 
 #define DRYNPU_API extern "C" __attribute__((visibility("default")))
@@ -40,6 +43,18 @@ int64_t* write_stat(int64_t* out, const c10::CachingAllocator::Stat& stat) {
     *out++ = value;
   }
   return out;
+}
+
+c10::StorageImpl& storage_at(int64_t address) {
+  return *reinterpret_cast<c10::StorageImpl*>(address);
+}
+
+// Gives an empty storage memory that is not its own.
+void attach(int64_t address, c10::DataPtr data, size_t bytes) {
+  c10::StorageImpl& storage = storage_at(address);
+  storage.set_data_ptr_noswap(std::move(data));
+  storage.set_nbytes(bytes);
+  storage.set_resizable(false);
 }
 
 } // namespace
@@ -158,6 +173,95 @@ DRYNPU_API const char* drynpu_memory_stats(int64_t card, int64_t* out) {
       *out++ = counter;
     }
   });
+}
+
+DRYNPU_API const char* drynpu_open_pool(int64_t card, int64_t pool, int64_t use_on_oom, int64_t no_split) {
+  return reporting_errors([&] { ledger(narrow(card)).open_pool(pool, {use_on_oom != 0, no_split != 0}); });
+}
+
+DRYNPU_API const char* drynpu_close_pool(int64_t card, int64_t pool) {
+  return reporting_errors([&] { ledger(narrow(card)).close_pool(pool); });
+}
+
+DRYNPU_API const char* drynpu_exchange_pool(int64_t card, int64_t pool, int64_t* out) {
+  return reporting_errors([&] { *out = ledger(narrow(card)).exchange_pool(pool); });
+}
+
+DRYNPU_API const char* drynpu_record_history(int64_t card, int64_t stacks, int64_t max_entries) {
+  return reporting_errors([&] {
+    Ledger& books = ledger(narrow(card));
+    std::lock_guard lock(books.mutex());
+    books.history().configure(static_cast<History::Stacks>(stacks), max_entries);
+  });
+}
+
+// Answers with the address of a text that lasts until this thread's next call.
+DRYNPU_API const char* drynpu_snapshot(int64_t card, int64_t* out) {
+  return reporting_errors([&] {
+    thread_local std::string text;
+    text = snapshot_as_json(ledger(narrow(card)));
+    *out = reinterpret_cast<int64_t>(text.c_str());
+  });
+}
+
+// In the order that runtime/pinned.py reads them.
+DRYNPU_API const char* drynpu_pinned_stats(int64_t* out) {
+  return reporting_errors([&] {
+    const PinnedAllocator::Books books = PinnedAllocator::instance().books();
+    for (const Stat& stat : {books.allocations, books.allocated_bytes, books.active_requests, books.active_bytes}) {
+      out = write_stat(out, stat);
+    }
+  });
+}
+
+DRYNPU_API const char* drynpu_empty_pinned_cache() {
+  return reporting_errors([] { PinnedAllocator::instance().empty_cache(); });
+}
+
+DRYNPU_API const char* drynpu_reset_pinned_peaks() {
+  return reporting_errors([] { PinnedAllocator::instance().reset_peak_stats(); });
+}
+
+DRYNPU_API const char* drynpu_reset_pinned_totals() {
+  return reporting_errors([] { PinnedAllocator::instance().reset_accumulated_stats(); });
+}
+
+DRYNPU_API const char* drynpu_pin_range(int64_t address, int64_t bytes, int64_t* out) {
+  return reporting_errors([&] { *out = PinnedAllocator::instance().pin(reinterpret_cast<char*>(address), bytes); });
+}
+
+DRYNPU_API const char* drynpu_unpin_range(int64_t address, int64_t* out) {
+  return reporting_errors([&] { *out = PinnedAllocator::instance().unpin(reinterpret_cast<char*>(address)); });
+}
+
+DRYNPU_API const char* drynpu_set_sync_debug_mode(int64_t mode) {
+  return reporting_errors([&] { set_sync_debug_mode(static_cast<SyncDebugMode>(mode)); });
+}
+
+DRYNPU_API const char* drynpu_note_sync() {
+  return reporting_errors(note_sync);
+}
+
+DRYNPU_API const char* drynpu_attach_weak_alias(int64_t storage, int64_t source) {
+  return reporting_errors([&] { attach(storage, weak_alias(storage_at(source)), storage_at(source).nbytes()); });
+}
+
+DRYNPU_API const char* drynpu_attach_address(int64_t storage, int64_t address, int64_t bytes) {
+  return reporting_errors([&] { attach(storage, {reinterpret_cast<void*>(address), storage_at(storage).device()}, bytes); });
+}
+
+DRYNPU_API const char* drynpu_send_storage(int64_t storage, int64_t file, int64_t token, int64_t* out) {
+  return reporting_errors([&] { *out = send_storage(storage_at(storage), static_cast<int>(file), token); });
+}
+
+DRYNPU_API const char* drynpu_attach_sent(int64_t storage, int64_t file, int64_t token, int64_t offset, int64_t bytes) {
+  return reporting_errors([&] {
+    attach(storage, receive_memory(static_cast<int>(file), token, offset, bytes, storage_at(storage).device()), bytes);
+  });
+}
+
+DRYNPU_API const char* drynpu_collect_sent() {
+  return reporting_errors(collect_sent_memory);
 }
 
 } // namespace drynpu

@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include "cards.h"
 #include "notice.h"
 #include "torch_compat.h"
 
@@ -16,6 +17,8 @@ constexpr size_t kSmallSegment = 2 * kMiB;
 constexpr size_t kMediumSegment = 20 * kMiB;
 constexpr size_t kOwnSegmentFrom = 10 * kMiB;
 constexpr size_t kExbibyte = size_t{1} << 60;
+
+thread_local int64_t pools_of_thread[kMaxCards] = {};
 
 size_t round_up(size_t size, size_t unit) {
   return (size + unit - 1) / unit * unit;
@@ -64,20 +67,31 @@ void for_each_stat(Ledger::Stats& stats, void (Stat::*action)()) {
 
 } // namespace
 
+class Ledger::Change {
+ public:
+  Change(Ledger& ledger, History::Stacks needed) : stack_(ledger.history_.stack_if(needed)), lock_(ledger.mutex_) {
+    ledger.stack_ = &stack_;
+  }
+
+ private:
+  const Stack stack_;
+  const std::lock_guard<std::mutex> lock_;
+};
+
 bool Ledger::BestFit::operator()(const Block* left, const Block* right) const {
-  return std::tie(left->stream, left->size, left->address) < std::tie(right->stream, right->size, right->address);
+  return std::tie(left->pool, left->stream, left->size, left->address) <
+      std::tie(right->pool, right->stream, right->size, right->address);
 }
 
 void Ledger::open(c10::DeviceIndex card, size_t capacity) {
   card_ = card;
   capacity_ = capacity;
+  next_address_ = (card + size_t{1}) << 44;
 }
 
 void Ledger::configure(bool expandable_segments, size_t max_split_size) {
   std::lock_guard lock(mutex_);
-  if (stats_.reserved_bytes[0].current == 0) {
-    expandable_ = expandable_segments;
-  }
+  expandable_ = expandable_segments;
   max_split_size_ = max_split_size;
 }
 
@@ -95,31 +109,36 @@ Ledger::Block* Ledger::charge(size_t bytes, c10::StreamId stream, bool overdraw)
   static std::once_flag first_use;
   std::call_once(first_use, notice, "This chip's allocator adds 32 bytes of padding to every request.");
   const size_t size = block_size(bytes);
-  std::lock_guard lock(mutex_);
+  const Change change(*this, History::kOfBlocks);
   overdrawing_ = overdraw;
+  const int64_t pool = private_pools_.empty() ? 0 : pools_of_thread[card_];
   Block* block = nullptr;
-  if (expandable_) {
-    grow_mapping(size);
-    block = new Block{.stream = stream, .size = size, .small = is_small(size)};
+  if (expandable_ && !pool) {
+    block = map_block(size, stream);
   } else {
-    block = take_cached(size, stream);
-    block = block ? block : reserve_segment(size, stream);
+    block = take_cached(size, stream, pool);
+    block = block ? block : reserve_segment(size, stream, pool);
     split(block, size);
     count_splits(block->small);
   }
   block->in_use = true;
   block->requested = bytes;
+  block->stack = *stack_;
   count_use(*block, +1);
+  trace("alloc", *block, bytes);
   return block;
 }
 
 void Ledger::refund(Block* block) {
-  std::lock_guard lock(mutex_);
+  const Change change(*this, History::kOfEverything);
   count_use(*block, -1);
-  if (expandable_) {
-    delete block;
+  trace("free_requested", *block, block->requested);
+  trace("free_completed", *block, block->requested);
+  if (block->expandable) {
+    unmap_block(block);
     return;
   }
+  block->stack = nullptr;
   block->in_use = false;
   if (block->next && !block->next->in_use) {
     uncache(block->next);
@@ -136,7 +155,7 @@ void Ledger::refund(Block* block) {
 
 void Ledger::require_room(size_t bytes) {
   const size_t size = block_size(bytes);
-  std::lock_guard lock(mutex_);
+  const Change change(*this, History::kOfBlocks);
   if (stats_.allocated_bytes[0].current + size > std::min(capacity_, allowed_)) {
     release_cached();
     out_of_memory(segment_size(size));
@@ -144,8 +163,46 @@ void Ledger::require_room(size_t bytes) {
 }
 
 void Ledger::empty_cache() {
-  std::lock_guard lock(mutex_);
+  const Change change(*this, History::kOfEverything);
   release_cached();
+}
+
+void Ledger::open_pool(int64_t pool, PoolOptions options) {
+  std::lock_guard lock(mutex_);
+  private_pools_[pool] = options;
+}
+
+void Ledger::close_pool(int64_t pool) {
+  const Change change(*this, History::kOfEverything);
+  private_pools_.erase(pool);
+  release_segments(pool);
+}
+
+int64_t Ledger::exchange_pool(int64_t pool) {
+  return std::exchange(pools_of_thread[card_], pool);
+}
+
+std::pair<std::vector<Ledger::Segment>, std::deque<History::Entry>> Ledger::snapshot() {
+  const Change change(*this, History::kOfBlocks);
+  std::vector<Segment> segments;
+  for (const auto& [first, stack] : segments_) {
+    segments.push_back({.stack = stack});
+    for (const Block* block = first; block; block = block->next) {
+      segments.back().blocks.push_back(*block);
+    }
+  }
+  // Expandable memory has no layout: each block is a range of its own, and so is what is mapped and free.
+  for (const Block* block = last_expandable_; block; block = block->previous) {
+    segments.push_back({{*block}, block->stack});
+  }
+  size_t address = next_address_;
+  for (const bool small : {false, true}) {
+    if (const size_t free = mapped_[small] - mapped_in_use_[small]) {
+      segments.push_back({{Block{.size = free, .address = address, .small = small, .expandable = true}}});
+      address += free;
+    }
+  }
+  return {std::move(segments), history_.entries()};
 }
 
 Ledger::Stats Ledger::stats() {
@@ -169,11 +226,11 @@ void Ledger::reset_totals() {
   stats_.num_alloc_retries = stats_.num_ooms = stats_.num_device_alloc = stats_.num_device_free = 0;
 }
 
-Ledger::Block* Ledger::take_cached(size_t size, c10::StreamId stream) {
-  Pool& pool = pools_[is_small(size)];
-  Block wanted{.stream = stream, .size = size};
-  const auto found = pool.lower_bound(&wanted);
-  if (found == pool.end() || (*found)->stream != stream) {
+Ledger::Block* Ledger::take_cached(size_t size, c10::StreamId stream, int64_t pool) {
+  Pool& cached = pools_[is_small(size)];
+  Block wanted{.pool = pool, .stream = stream, .size = size};
+  const auto found = cached.lower_bound(&wanted);
+  if (found == cached.end() || (*found)->pool != pool || (*found)->stream != stream) {
     return nullptr;
   }
   Block* block = *found;
@@ -185,9 +242,14 @@ Ledger::Block* Ledger::take_cached(size_t size, c10::StreamId stream) {
   return block;
 }
 
-Ledger::Block* Ledger::reserve_segment(size_t size, c10::StreamId stream) {
+Ledger::Block* Ledger::reserve_segment(size_t size, c10::StreamId stream, int64_t pool) {
   const size_t wanted = segment_size(size);
   if (!fits(wanted)) {
+    for (const auto& [lender, options] : private_pools_) {
+      if (Block* block = options.use_on_oom && !pool ? take_cached(size, stream, lender) : nullptr) {
+        return block;
+      }
+    }
     ++stats_.num_alloc_retries;
     release_cached();
     if (!fits(wanted)) {
@@ -195,8 +257,35 @@ Ledger::Block* Ledger::reserve_segment(size_t size, c10::StreamId stream) {
     }
   }
   count_segment(is_small(size), wanted, +1);
+  auto* block = new Block{.pool = pool, .stream = stream, .size = wanted, .address = next_address_, .small = is_small(size)};
   next_address_ += wanted;
-  return new Block{.stream = stream, .size = wanted, .address = next_address_ - wanted, .small = is_small(size)};
+  segments_[block] = *stack_;
+  trace("segment_alloc", *block, wanted);
+  return block;
+}
+
+Ledger::Block* Ledger::map_block(size_t size, c10::StreamId stream) {
+  grow_mapping(size);
+  auto* block = new Block{
+      .stream = stream, .size = size, .address = next_address_, .small = is_small(size), .expandable = true,
+      .previous = last_expandable_};
+  next_address_ += size;
+  if (last_expandable_) {
+    last_expandable_->next = block;
+  }
+  mapped_in_use_[block->small] += size;
+  trace("segment_map", *block, size);
+  return last_expandable_ = block;
+}
+
+void Ledger::unmap_block(Block* block) {
+  (block->next ? block->next->previous : last_expandable_) = block->previous;
+  if (block->previous) {
+    block->previous->next = block->next;
+  }
+  mapped_in_use_[block->small] -= block->size;
+  trace("segment_unmap", *block, block->size);
+  delete block;
 }
 
 void Ledger::split(Block* block, size_t size) {
@@ -204,8 +293,11 @@ void Ledger::split(Block* block, size_t size) {
   if (block->small ? rest < kBlockUnit : rest <= kLargestSmallBlock || size >= max_split_size_) {
     return;
   }
+  if (const auto pool = private_pools_.find(block->pool); pool != private_pools_.end() && pool->second.no_split) {
+    return;
+  }
   auto* tail = new Block{
-      .stream = block->stream, .size = rest, .address = block->address + size, .small = block->small,
+      .pool = block->pool, .stream = block->stream, .size = rest, .address = block->address + size, .small = block->small,
       .previous = block, .next = block->next};
   if (tail->next) {
     tail->next->previous = tail;
@@ -229,9 +321,8 @@ void Ledger::absorb_next(Block* block) {
 void Ledger::grow_mapping(size_t size) {
   const bool small = is_small(size);
   const auto shortfall = [&] {
-    const size_t needed = stats_.allocated_bytes[pool_index(small)].current + size;
-    const size_t mapped = stats_.reserved_bytes[pool_index(small)].current;
-    return needed > mapped ? round_up(needed - mapped, small ? kSmallSegment : kMediumSegment) : 0;
+    const size_t needed = mapped_in_use_[small] + size;
+    return needed > mapped_[small] ? round_up(needed - mapped_[small], small ? kSmallSegment : kMediumSegment) : 0;
   };
   if (shortfall() && !fits(shortfall())) {
     ++stats_.num_alloc_retries;
@@ -241,6 +332,7 @@ void Ledger::grow_mapping(size_t size) {
     }
   }
   adjust(stats_.reserved_bytes, small, shortfall());
+  mapped_[small] += shortfall();
 }
 
 void Ledger::cache(Block* block) {
@@ -267,19 +359,31 @@ void Ledger::uncache(Block* block) {
 
 void Ledger::release_cached() {
   for (const bool small : {false, true}) {
-    if (expandable_) {
-      const int64_t kept =
-          round_up(stats_.allocated_bytes[pool_index(small)].current, small ? kSmallSegment : kMediumSegment);
-      adjust(stats_.reserved_bytes, small, kept - stats_.reserved_bytes[pool_index(small)].current);
-    }
-    std::erase_if(pools_[small], [&](Block* block) {
-      if (block->previous || block->next) {
+    const size_t kept = round_up(mapped_in_use_[small], small ? kSmallSegment : kMediumSegment);
+    adjust(stats_.reserved_bytes, small, -static_cast<int64_t>(std::exchange(mapped_[small], kept) - kept));
+  }
+  release_segments();
+}
+
+void Ledger::release_segments(std::optional<int64_t> only_of_pool) {
+  for (Pool& cached : pools_) {
+    std::erase_if(cached, [&](Block* block) {
+      const bool kept = only_of_pool ? block->pool != *only_of_pool : private_pools_.contains(block->pool);
+      if (kept || block->previous || block->next) {
         return false;
       }
-      count_segment(small, block->size, -1);
+      count_segment(block->small, block->size, -1);
+      trace("segment_free", *block, block->size);
+      segments_.erase(block);
       delete block;
       return true;
     });
+  }
+}
+
+void Ledger::trace(const char* action, const Block& block, size_t size) {
+  if (history_.is_tracing()) {
+    history_.add(action, block.address, size, block.stream, block.pool, *stack_);
   }
 }
 
@@ -317,6 +421,7 @@ void Ledger::out_of_memory(size_t wanted) {
   ++stats_.num_ooms;
   const std::string allocated = format_size(stats_.allocated_bytes[0].current);
   const size_t reserved = stats_.reserved_bytes[0].current;
+  trace("oom", Block{.address = capacity_ - std::min(reserved, capacity_)}, wanted);
   TORCH_CHECK_WITH(
       OutOfMemoryError, false, "NPU out of memory. Tried to allocate ", format_size(wanted), " (NPU ", int(card_), "; ",
       format_size(capacity_), " total capacity; ", allocated, " already allocated; ", allocated, " current active; ",
