@@ -14,6 +14,7 @@ from drynpu.determinism import native as invariant_kernels
 from drynpu.determinism import patches as determinism_patches
 from drynpu.device import core, hccl, missing, ops, patches, recurrent
 from drynpu.device.compile import patches as compile_patches
+from drynpu.device.ops import communicating
 from drynpu.device.rules import enforce, judge
 from drynpu.errors import DrynpuError
 
@@ -43,5 +44,6 @@ def boot(npu_module: ModuleType) -> None:
     determinism_patches.apply()
     compile_patches.apply()
     ops.register()
+    communicating.register()
     hccl.register()
     missing.explain_missing_modules()
