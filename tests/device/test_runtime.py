@@ -91,7 +91,7 @@ def test_legacy_classes(name):
 
 def test_a_real_name_that_is_lacking_says_so():
     with pytest.raises(AttributeError, match="not implemented in drynpu"):
-        torch.npu.stress_detect()
+        torch.npu._comm_switch_nic([0], [True])
     with pytest.raises(ImportError, match="not implemented in drynpu"):
         from torch_npu import npu_hans_encode  # noqa: F401
     with pytest.raises(ImportError, match="not implemented in drynpu"):

@@ -46,6 +46,10 @@ def refusing(name: str, message: str | None = None) -> Callable[..., NoReturn]:
     return refuse
 
 
+def needs_hardware(name: str, what: str) -> NoReturn:
+    raise NotImplementedError(f"{name} needs {what}, which drynpu does not model.")
+
+
 def only_on(chip: str, name: str) -> Callable[..., NoReturn]:
     """An operator of another chip. As on the card, it can be imported and fails when it is called."""
     return refusing(name, f"{name} runs on {chip}, not on an Atlas A2 card, and is not implemented in drynpu.")

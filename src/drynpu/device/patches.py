@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from multiprocessing import reduction
 from types import ModuleType
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from drynpu.ascend import CANN_VERSION
 from drynpu.device import checkpoints
-from drynpu.device.runtime import legacy
+from drynpu.device.runtime import ipc, legacy, reductions, streams
 
 UNSUPPORTED_DTYPES = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
 
@@ -28,6 +29,19 @@ def apply(npu_module: ModuleType) -> None:
     # Old checkpoints name this function, and have to load with weights_only.
     torch.serialization.add_safe_globals([checkpoints._rebuild_npu_tensor])
     _run_backward_on_the_calling_thread()
+    share_between_processes()
+
+
+def share_between_processes() -> None:
+    """torch's pickling for multiprocessing knows the CPU and CUDA only. The vendor replaces the same names."""
+    for storage_class in (torch.UntypedStorage, torch.TypedStorage):
+        storage_class._share_npu_ = ipc._share_npu_  # type: ignore[union-attr]
+        storage_class._new_shared_npu = staticmethod(ipc._new_shared_npu)  # type: ignore[union-attr]
+        storage_class._release_ipc_counter_npu = staticmethod(ipc._release_ipc_counter_npu)  # type: ignore[union-attr]
+    torch.multiprocessing.reductions.reduce_tensor = reductions._npu_reduce_tensor
+    torch.multiprocessing.reductions.reduce_storage = reductions._npu_reduce_storage
+    torch.multiprocessing.reductions.init_reductions()
+    reduction.register(streams.Event, reductions._npu_reduce_event)
 
 
 def _run_backward_on_the_calling_thread() -> None:

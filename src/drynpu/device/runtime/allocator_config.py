@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import NamedTuple
 
 from drynpu.device import core
 from drynpu.errors import say
@@ -13,6 +15,7 @@ _VARIABLE = "PYTORCH_NPU_ALLOC_CONF"
 _MEDIUM_SEGMENT_MIB = 20
 
 fractions: dict[int, float] = {}
+state = SimpleNamespace(expandable=False)
 
 
 def set_fraction(card: int, fraction: float) -> None:
@@ -20,21 +23,35 @@ def set_fraction(card: int, fraction: float) -> None:
     fractions[card] = fraction
 
 
+class Options(NamedTuple):
+    expandable: bool | None
+    max_split_mib: float | None
+    fraction: float | None
+
+    @classmethod
+    def parse(cls, text: str) -> Options:
+        options = _parse(text)
+        expandable = options.pop("expandable_segments", None)
+        if expandable not in ("True", "False", None):
+            raise ValueError(f"{_VARIABLE}: expandable_segments takes True or False, not {expandable!r}")
+        max_split = _take_number(options, "max_split_size_mb", _MEDIUM_SEGMENT_MIB, 2**40)
+        fraction = _take_number(options, "per_process_memory_fraction", 0, 1)
+        if options:
+            say(f"{_VARIABLE}: not modelled, so memory statistics may differ from the card's: {', '.join(options)}")
+        return cls(None if expandable is None else expandable == "True", max_split, fraction)
+
+    def apply(self, cards: Iterable[int]) -> None:
+        if self.expandable is not None:
+            state.expandable = self.expandable
+        max_split = -1 if self.max_split_mib is None else int(self.max_split_mib * 2**20)
+        for card in cards:
+            core.call("configure_allocator", card, state.expandable, max_split)
+            if self.fraction is not None:
+                set_fraction(card, self.fraction)
+
+
 def apply_from_environment(cards: Iterable[int]) -> None:
-    options = _parse(os.environ.get(_VARIABLE, ""))
-    expandable = options.pop("expandable_segments", "False")
-    if expandable not in ("True", "False"):
-        raise ValueError(f"{_VARIABLE}: expandable_segments takes True or False, not {expandable!r}")
-    max_split = _take_number(options, "max_split_size_mb", _MEDIUM_SEGMENT_MIB, 2**40)
-    fraction = _take_number(options, "per_process_memory_fraction", 0, 1)
-    for card in cards:
-        core.call(
-            "configure_allocator", card, expandable == "True", -1 if max_split is None else int(max_split * 2**20)
-        )
-        if fraction is not None:
-            set_fraction(card, fraction)
-    if options:
-        say(f"{_VARIABLE}: not modelled, so memory statistics may differ from the card's: {', '.join(options)}")
+    Options.parse(os.environ.get(_VARIABLE, "")).apply(cards)
 
 
 def _parse(text: str) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from drynpu.device.runtime import hardware
 from drynpu.device.runtime.devices import is_available
 from drynpu.device.runtime.lifecycle import _lazy_init
 
@@ -59,6 +60,9 @@ def custom_bwd(bwd: Callable[..., Any]) -> Any:
 
 class GradScaler(torch.amp.GradScaler):
     """With `dynamic=False` the scale stays as given, and no step is skipped for an overflow."""
+
+    get_npu_overflow_flag = staticmethod(hardware.get_npu_overflow_flag)
+    clear_npu_overflow_flag = staticmethod(hardware.clear_npu_overflow_flag)
 
     def __init__(
         self,

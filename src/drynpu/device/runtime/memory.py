@@ -11,8 +11,8 @@ import torch
 
 from drynpu.device import core
 from drynpu.device.runtime import allocator_config, streams
-from drynpu.device.runtime.devices import DeviceLike, _get_device_index, checked_index
-from drynpu.device.runtime.lifecycle import _lazy_init, is_initialized
+from drynpu.device.runtime.devices import DeviceLike, _get_device_index, checked_index, device_count
+from drynpu.device.runtime.lifecycle import _lazy_call, _lazy_init, is_initialized
 
 # In the order that native/api.cpp writes them.
 _POOLED = (
@@ -20,13 +20,13 @@ _POOLED = (
     *("allocated_bytes", "reserved_bytes", "active_bytes", "inactive_split_bytes", "requested_bytes"),
 )
 _POOLS = ("all", "small_pool", "large_pool")
-_FIELDS = ("current", "peak", "allocated", "freed")
+STAT_FIELDS = ("current", "peak", "allocated", "freed")
 _UNPOOLED = ("oversize_allocations", "oversize_segments")
 _COUNTERS = (
     *("num_alloc_retries", "num_ooms", "max_split_size"),
     *("num_sync_all_streams", "num_device_alloc", "num_device_free"),
 )
-_VALUE_COUNT = (len(_POOLED) * len(_POOLS) + len(_UNPOOLED)) * len(_FIELDS) + len(_COUNTERS)
+_VALUE_COUNT = (len(_POOLED) * len(_POOLS) + len(_UNPOOLED)) * len(STAT_FIELDS) + len(_COUNTERS)
 
 _raw_allocations: dict[int, torch.UntypedStorage] = {}
 
@@ -41,7 +41,7 @@ def memory_stats_as_nested_dict(device: DeviceLike = None) -> dict[str, Any]:
     values = iter(core.ask("memory_stats", _card(device), count=_VALUE_COUNT))
 
     def stat() -> dict[str, int]:
-        return {field: next(values) for field in _FIELDS}
+        return {field: next(values) for field in STAT_FIELDS}
 
     return {
         **{name: {pool: stat() for pool in _POOLS} for name in _POOLED},
@@ -59,8 +59,12 @@ def _flatten(stats: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, int
             yield prefix + name, value
 
 
+def flatten(stats: dict[str, Any]) -> OrderedDict[str, int]:
+    return OrderedDict(sorted(_flatten(stats)))
+
+
 def memory_stats(device: DeviceLike = None) -> OrderedDict[str, int]:
-    return OrderedDict(sorted(_flatten(memory_stats_as_nested_dict(device))))
+    return flatten(memory_stats_as_nested_dict(device))
 
 
 def _total(device: DeviceLike, name: str, field: str) -> int:
@@ -101,6 +105,18 @@ def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
 def empty_cache() -> None:
     if is_initialized():
         core.call("empty_cache")
+
+
+def empty_virt_addr_cache() -> None:
+    if is_initialized() and not allocator_config.state.expandable:
+        raise RuntimeError("Unsupported config for empty_virt_addr_cache: it needs expandable_segments:True.")
+    empty_cache()
+
+
+def _set_allocator_settings(settings: str) -> None:
+    """Takes what `PYTORCH_NPU_ALLOC_CONF` does. Blocks that exist keep their kind."""
+    options = allocator_config.Options.parse(settings)
+    _lazy_call(lambda: options.apply(range(device_count())))
 
 
 def get_allocator_backend() -> str:

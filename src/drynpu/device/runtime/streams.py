@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 
@@ -13,6 +16,23 @@ from drynpu.device.runtime.lifecycle import _lazy_init
 
 _NPU_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
 _ID_BITS = 16
+_POOLED_STREAMS = 32  # as in native/guard.h
+_FIRST_EXTERNAL_ID = 64
+_IPC_HANDLE_BYTES = 64
+
+_external_handles: list[int] = []
+_external_lock = threading.Lock()
+
+
+def handle_of(card: int, stream_id: int) -> int:
+    if stream_id >= _FIRST_EXTERNAL_ID:
+        return _external_handles[stream_id - _FIRST_EXTERNAL_ID]
+    return (card + 1) << _ID_BITS | stream_id
+
+
+def refuse_external(stream: torch.Stream, call: str) -> None:
+    if stream.stream_id >= _FIRST_EXTERNAL_ID:
+        raise RuntimeError(f"External NPU stream is not supported in {call}.")
 
 
 class Stream(torch.Stream):
@@ -20,7 +40,9 @@ class Stream(torch.Stream):
 
     def __new__(cls, device: DeviceLike = None, priority: int = 0, **kwargs: Any) -> Stream:
         _lazy_init()
+        kwargs.pop("is_sync_launch", None)  # all work is launched so
         if kwargs:
+            _check_exists(kwargs.get("device_index", 0), kwargs.get("stream_id", 0))
             self = super().__new__(cls, **kwargs)
         else:
             card = torch.device("npu", _get_device_index(device, optional=True))
@@ -31,7 +53,7 @@ class Stream(torch.Stream):
     @property
     def npu_stream(self) -> int:
         """A handle that names this stream; nothing stands behind it."""
-        return (self.device_index + 1) << _ID_BITS | self.stream_id
+        return handle_of(self.device_index, self.stream_id)
 
     def wait_event(self, event: Any) -> None:
         event.wait(self)
@@ -45,10 +67,16 @@ class Stream(torch.Stream):
         return event
 
     def query(self) -> bool:
+        refuse_external(self, "NPUStream::query. Cannot query it")
         return super().query()
 
     def synchronize(self) -> None:
+        refuse_external(self, "NPUStream::synchronize")
+        core.call("note_sync")
         super().synchronize()
+
+    def set_data_preprocess_stream(self, is_data_preprocess_stream: bool = False) -> None:
+        """On the card this lets the stream skip the task queue. There is no queue here."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, torch.Stream) and (self.device, self.stream_id) == (other.device, other.stream_id)
@@ -63,22 +91,70 @@ class Stream(torch.Stream):
         return f"<torch_npu.npu.Stream device={self.device} npu_stream={self.npu_stream:#x}>"
 
 
+class SyncLaunchStream(Stream):
+    """On the card its work skips the task queue, as all work does here."""
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace("Stream", "SyncLaunchStream")
+
+
+class ExternalStream(Stream):
+    """A stream that another library made. As on the card, it takes no events and cannot be waited for."""
+
+    def __new__(cls, stream_ptr: int, device: DeviceLike = None, **kwargs: Any) -> ExternalStream:
+        if kwargs.pop("priority", 0):
+            raise RuntimeError("Priority was explicitly set for an external stream")
+        if not isinstance(stream_ptr, int):
+            raise TypeError(f"stream_ptr is a stream's handle, not {type(stream_ptr).__name__}")
+        if not stream_ptr:
+            raise RuntimeError("External NPU stream does not support nullptr.")
+        card = default_stream(device).device_index
+        with _external_lock:
+            if stream_ptr not in _external_handles:
+                _external_handles.append(stream_ptr)
+        stream_id = _FIRST_EXTERNAL_ID + _external_handles.index(stream_ptr)
+        self = super().__new__(cls, stream_id=stream_id, device_index=card, device_type=_NPU_TYPE, **kwargs)
+        return cast(ExternalStream, self)
+
+
 class Event(torch.Event):
     _timed: bool
+    _interprocess: bool
+    _ipc_handle: bytes | None = None
     _recorded_ns: int | None = None
 
     def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Event:
         # Nothing is ever pending, so how a wait would block, and in which process, changes nothing.
+        if interprocess and enable_timing:
+            raise RuntimeError("Parameter interprocess cannot be specified together with enable_timing.")
         self = super().__new__(cls, "npu", enable_timing=enable_timing)
-        self._timed = enable_timing
+        self._timed, self._interprocess = enable_timing, interprocess
         return self
 
+    @classmethod
+    def from_ipc_handle(cls, device: DeviceLike, handle: bytes) -> Event:
+        if not isinstance(handle, bytes) or len(handle) != _IPC_HANDLE_BYTES:
+            raise RuntimeError(f"An event's handle is a byte-like object of size {_IPC_HANDLE_BYTES}.")
+        self = cls(interprocess=True)
+        self._ipc_handle = handle
+        torch.Event.record(self, default_stream(device))  # ties it to its card
+        return self
+
+    def ipc_handle(self) -> bytes:
+        if not self._interprocess:
+            raise RuntimeError("Only an event made with interprocess=True can go to another process.")
+        if self._ipc_handle is None:
+            self._ipc_handle = os.urandom(_IPC_HANDLE_BYTES)
+            if self._recorded_ns is None:
+                super().record(default_stream())
+        return self._ipc_handle
+
     def record(self, stream: Any = None) -> None:
-        super().record(_given_or_current(stream))
+        super().record(_given_or_current(stream, "NPUEvent::record"))
         self._recorded_ns = time.monotonic_ns()
 
     def wait(self, stream: Any = None) -> None:
-        super().wait(_given_or_current(stream))
+        super().wait(_given_or_current(stream, "NPUEvent::block"))
 
     def query(self) -> bool:
         return super().query()
@@ -104,14 +180,43 @@ class Event(torch.Event):
         return f"<torch_npu.npu.Event {'uninitialized' if self._recorded_ns is None else hex(id(self))}>"
 
 
-def _given_or_current(stream: object) -> torch.Stream:
+class ExternalEvent(torch.Event):
+    """An event that a captured graph can wait on."""
+
+    def __new__(cls) -> ExternalEvent:
+        return super().__new__(cls, "npu")
+
+    def record(self, stream: Any = None) -> None:
+        super().record(_given_or_current(stream, "NPUEvent::record"))
+
+    def wait(self, stream: Any = None) -> None:
+        super().wait(_given_or_current(stream, "NPUEvent::block"))
+
+    def reset(self, stream: Any = None) -> None:
+        """No wait is ever held up, so there is nothing to arm again."""
+        _given_or_current(stream, "NPUEvent::reset")
+
+    def __repr__(self) -> str:
+        return f"<torch_npu.npu.ExternalEvent {id(self):#x}>"
+
+
+def _given_or_current(stream: object, call: str) -> torch.Stream:
     if not isinstance(stream, torch.Stream | None):  # torch would read any object's memory as a stream
         raise TypeError(f"expected a torch.npu.Stream, not {type(stream).__name__}")
-    return current_stream() if stream is None else stream
+    stream = current_stream() if stream is None else stream
+    refuse_external(stream, call)
+    return stream
+
+
+def _check_exists(card: int, stream_id: int) -> None:
+    core.ask("current_stream", card)  # refuses a card that does not exist
+    if card < 0 or not (
+        0 <= stream_id <= _POOLED_STREAMS or 0 <= stream_id - _FIRST_EXTERNAL_ID < len(_external_handles)
+    ):
+        raise RuntimeError(f"There is no stream with id {stream_id} on npu:{card}.")
 
 
 def _existing(card: int, stream_id: int) -> Stream:
-    core.ask("current_stream", card)  # refuses a card that does not exist
     return Stream(stream_id=stream_id, device_index=card, device_type=_NPU_TYPE)
 
 
@@ -122,12 +227,18 @@ def _card(device: DeviceLike) -> int:
 
 
 def from_handle(handle: int) -> Stream:
+    if handle in _external_handles:
+        return ExternalStream(handle)
     return _existing((handle >> _ID_BITS) - 1, handle % 2**_ID_BITS) if handle else default_stream()
 
 
 def current_stream(device: DeviceLike = None) -> Stream:
     card = _card(device)
     return _existing(card, *core.ask("current_stream", card))
+
+
+def _npu_getCurrentRawStream(device: int) -> int:
+    return current_stream(device).npu_stream
 
 
 def default_stream(device: DeviceLike = None) -> Stream:
@@ -162,3 +273,18 @@ class StreamContext:
 
 def stream(stream: torch.Stream | None) -> StreamContext:
     return StreamContext(stream)
+
+
+def _launch_host_func(op_stream: Stream, fn: Callable[[Any], object], user_data: Any) -> None:
+    """The stream's earlier work is done, so `fn` runs now."""
+    _given_or_current(op_stream, "launch_callback")
+    fn(user_data)
+
+
+def _subscribe_report(op_stream: Stream) -> None:
+    """On the card this starts the thread that runs host functions. Here the caller runs them."""
+    _given_or_current(op_stream, "subscribe_report")
+
+
+def _unsubscribe_report(op_stream: Stream) -> None:
+    _given_or_current(op_stream, "unsubscribe_report")

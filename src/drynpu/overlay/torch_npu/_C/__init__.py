@@ -1,5 +1,15 @@
 """The vendor's extension module."""
 
 from drynpu.device import missing as _missing
+from drynpu.device.runtime.borrowed import (
+    _construct_NPU_Tensor_From_Storage_And_Metadata,
+    _construct_storage_from_data_pointer,
+    _weak_ref_tensor,
+)
+from drynpu.device.runtime.ipc import _new_shared_npu, _release_ipc_counter_npu, _share_npu_
+from drynpu.device.runtime.options import _npu_getOption, _npu_setOption
+from drynpu.device.runtime.raw_runtime import _npurt
+from drynpu.device.runtime.streams import _npu_getCurrentRawStream
+from drynpu.device.runtime.streams import _npu_getCurrentRawStream as _npu_getCurrentRawStreamNoWait
 
 __getattr__ = _missing.attribute_hook(__name__)

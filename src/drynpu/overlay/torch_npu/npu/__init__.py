@@ -11,6 +11,21 @@ from drynpu.device.runtime.amp import (
     set_autocast_dtype,
     set_autocast_enabled,
 )
+from drynpu.device.runtime.backends import (
+    current_blas_handle,
+    enable_flash_sdp,
+    enable_math_sdp,
+    enable_mem_efficient_sdp,
+    flash_sdp_enabled,
+    math_sdp_enabled,
+    mem_efficient_sdp_enabled,
+    preferred_linalg_library,
+    sdp_kernel,
+)
+from drynpu.device.runtime.deterministic_span import (
+    disable_deterministic_with_backward,
+    enable_deterministic_with_backward,
+)
 from drynpu.device.runtime.devices import (
     _get_device_index,
     can_device_access_peer,
@@ -22,12 +37,38 @@ from drynpu.device.runtime.devices import (
     set_device,
     synchronize,
 )
+from drynpu.device.runtime.hardware import (
+    NPUPluggableAllocator,
+    change_current_allocator,
+    check_uce_in_memory,
+    finalize_dump,
+    init_dump,
+    obfuscation_calculate,
+    obfuscation_finalize,
+    obfuscation_initialize,
+    restart_device,
+    set_aoe,
+    set_dump,
+    stop_device,
+    stress_detect,
+    utilization,
+)
+from drynpu.device.runtime.ipc import ipc_collect
 from drynpu.device.runtime.lifecycle import _is_in_bad_fork, _lazy_call, _lazy_init, init, is_initialized
 from drynpu.device.runtime.lifecycle import state as _state
+from drynpu.device.runtime.limits import (
+    get_device_limit,
+    get_stream_limit,
+    reset_stream_limit,
+    set_device_limit,
+    set_op_timeout_ms,
+    set_stream_limit,
+)
 from drynpu.device.runtime.memory import (
     caching_allocator_alloc,
     caching_allocator_delete,
     empty_cache,
+    empty_virt_addr_cache,
     get_allocator_backend,
     get_per_process_memory_fraction,
     max_memory_allocated,
@@ -46,7 +87,27 @@ from drynpu.device.runtime.memory import (
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
 )
-from drynpu.device.runtime.options import config, conv, is_jit_compile_false, matmul, set_compile_mode
+from drynpu.device.runtime.options import (
+    CubeMathType,
+    are_compatible_impl_enabled,
+    config,
+    conv,
+    get_mm_bmm_format_nd,
+    is_jit_compile_false,
+    matmul,
+    set_compile_mode,
+    set_mm_bmm_format_nd,
+    set_option,
+    use_compatible_impl,
+)
+from drynpu.device.runtime.pinned import (
+    host_empty_cache,
+    host_memory_stats,
+    host_memory_stats_as_nested_dict,
+    reset_accumulated_host_memory_stats,
+    reset_peak_host_memory_stats,
+)
+from drynpu.device.runtime.pools import MemPool, use_mem_pool
 from drynpu.device.runtime.properties import (
     clear_npu_overflow_flag,
     get_device_capability,
@@ -70,15 +131,24 @@ from drynpu.device.runtime.random import (
     set_rng_state,
     set_rng_state_all,
 )
+from drynpu.device.runtime.raw_runtime import npurt
+from drynpu.device.runtime.snapshots import memory_snapshot
 from drynpu.device.runtime.streams import (
     Event,
+    ExternalEvent,
+    ExternalStream,
     Stream,
     StreamContext,
+    SyncLaunchStream,
+    _launch_host_func,
+    _subscribe_report,
+    _unsubscribe_report,
     current_stream,
     default_stream,
     set_stream,
     stream,
 )
+from drynpu.device.runtime.sync_debug import get_sync_debug_mode, set_sync_debug_mode
 from torch_npu.npu import _backends, amp, autocast_utils, memory, npu_config, npugraph_ex, random, streams, utils
 
 globals().update(_legacy.TENSOR_TYPES, **_legacy.STORAGE_TYPES)

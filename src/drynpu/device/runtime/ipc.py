@@ -1,0 +1,85 @@
+"""Storages that other processes map. `native/sharing.cpp` keeps the counts that say when one may be freed."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import threading
+from functools import cache
+from multiprocessing.util import Finalize
+from typing import Any
+
+import torch
+
+from drynpu.device import core
+from drynpu.device.runtime.borrowed import attached_storage
+from drynpu.device.runtime.devices import DeviceLike
+from drynpu.device.runtime.lifecycle import _lazy_init
+
+
+class _Outbox:
+    """The one file that holds all that a process has sent. Its handle is plain bytes, which any process can open."""
+
+    def __init__(self) -> None:
+        if hasattr(os, "memfd_create") and os.path.isdir(f"/proc/{os.getpid()}/fd"):
+            self.file = os.memfd_create("drynpu")  # has no name, so even a kill leaves nothing behind
+            path = f"/proc/{os.getpid()}/fd/{self.file}"
+        else:
+            self.file, path = tempfile.mkstemp(prefix="drynpu-shared-")
+            Finalize(None, os.unlink, (path,), exitpriority=-100)
+        self.token = int.from_bytes(os.urandom(7), "big") + 1  # tells this process from a later one with its id
+        self.handle = os.fsencode(f"{self.token}:{path}")
+
+
+_sending = threading.Lock()
+os.register_at_fork(before=_sending.acquire, after_in_parent=_sending.release, after_in_child=_sending.release)
+
+
+@cache
+def _outbox_of(process: int) -> _Outbox:
+    return _Outbox()
+
+
+def _untyped(storage: Any) -> torch.UntypedStorage:
+    return storage._untyped_storage if isinstance(storage, torch.TypedStorage) else storage
+
+
+def _share_npu_(storage: Any) -> tuple[Any, ...]:
+    """The arguments of `_new_shared_npu`. The counter is found as the storage is, and no event has to be waited for."""
+    storage = _untyped(storage)
+    if storage.device.type != "npu":
+        raise RuntimeError("_share_npu_: only available on NPU")
+    if storage.nbytes() == 0:
+        return storage.device.index, None, 0, 0, None, 0, None, False
+    with _sending:
+        outbox = _outbox_of(os.getpid())
+        (offset,) = core.ask("send_storage", storage._cdata, outbox.file, outbox.token)
+    return storage.device.index, outbox.handle, storage.nbytes(), offset, outbox.handle, offset, None, False
+
+
+def _new_shared_npu(device: DeviceLike, handle: bytes, size: int, offset: int, *counter_and_event: Any) -> Any:
+    _lazy_init()
+    token, _, path = os.fsdecode(handle).partition(":")
+    if not token.isdecimal():
+        raise RuntimeError(f"{handle!r} is not the handle of an npu storage.")
+    try:
+        file = os.open(path, os.O_RDWR)
+    except OSError as error:
+        raise RuntimeError(
+            f"Cannot open an npu tensor of another process ({error.strerror}). "
+            "As on the card, the sender has to be on this machine, and to live until the tensor is received."
+        ) from None
+    try:
+        return attached_storage(device, "attach_sent", file, int(token), offset, size)
+    finally:
+        os.close(file)
+
+
+def _release_ipc_counter_npu(handle: bytes, offset: int, *, device: DeviceLike = None) -> None:
+    """Tells the sender that a handle will not be opened."""
+    _new_shared_npu(device, handle, 0, offset)
+
+
+def ipc_collect() -> None:
+    _lazy_init()
+    core.call("collect_sent")

@@ -1,0 +1,7 @@
+from drynpu.device import missing as _missing
+from drynpu.device.runtime.deterministic_span import (
+    disable_deterministic_with_backward,
+    enable_deterministic_with_backward,
+)
+
+__getattr__ = _missing.attribute_hook(__name__)
