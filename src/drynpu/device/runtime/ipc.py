@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import tempfile
 import threading
@@ -16,15 +17,22 @@ from drynpu.device.runtime.borrowed import attached_storage
 from drynpu.device.runtime.devices import DeviceLike
 from drynpu.device.runtime.lifecycle import _lazy_init
 
+_CLOSE_ON_EXEC = 1
+
+
+def _nameless_file() -> int:
+    """In memory, and gone even after a kill; -1 if there is none. conda's Python has no `os.memfd_create`."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    return int(create(b"drynpu", _CLOSE_ON_EXEC)) if create else -1
+
 
 class _Outbox:
     """The one file that holds all that a process has sent. Its handle is plain bytes, which any process can open."""
 
     def __init__(self) -> None:
-        if hasattr(os, "memfd_create") and os.path.isdir(f"/proc/{os.getpid()}/fd"):
-            self.file = os.memfd_create("drynpu")  # has no name, so even a kill leaves nothing behind
-            path = f"/proc/{os.getpid()}/fd/{self.file}"
-        else:
+        self.file = _nameless_file()
+        path = f"/proc/{os.getpid()}/fd/{self.file}"
+        if not os.path.exists(path):
             self.file, path = tempfile.mkstemp(prefix="drynpu-shared-")
             Finalize(None, os.unlink, (path,), exitpriority=-100)
         self.token = int.from_bytes(os.urandom(7), "big") + 1  # tells this process from a later one with its id
