@@ -104,6 +104,15 @@ def test_a_streams_limit_overrides_its_cards(monkeypatch):
         torch.npu.set_stream_limit(stream, cube_num=21)
 
 
+def test_bad_arguments_get_the_cards_words():
+    with pytest.raises(OverflowError, match="negative value"):
+        torch.npu.set_op_timeout_ms(-1)
+    with pytest.raises(OverflowError, match="32 bits"):
+        torch.npu.set_op_timeout_ms(2**32)
+    with pytest.raises(AssertionError, match="Invalid peer device id"):
+        torch.npu.can_device_access_peer(0, 2)
+
+
 def test_an_external_stream_keeps_its_handle_and_takes_no_events():
     handle = ctypes.c_void_p()
     assert torch.npu.npurt().npuStreamCreate(ctypes.addressof(handle)) == 0

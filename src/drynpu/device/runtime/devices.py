@@ -45,11 +45,11 @@ def _get_device_index(device: DeviceLike, optional: bool = False, allow_cpu: boo
     return current_device()
 
 
-def checked_index(device: DeviceLike) -> int:
+def checked_index(device: DeviceLike, role: str = "device") -> int:
     index = _get_device_index(device, optional=True)
     if not 0 <= index < device_count():
         code = error_code_line("ERR00003 PTA invalid value")
-        raise AssertionError(f"Invalid device id: {index}, with {device_count()} NPU(s) visible{code}")
+        raise AssertionError(f"Invalid {role} id: {index}, with {device_count()} NPU(s) visible{code}")
     return index
 
 
@@ -97,4 +97,4 @@ def synchronize(device: DeviceLike = None) -> None:
 
 
 def can_device_access_peer(device_id: DeviceLike, peer_device_id: DeviceLike) -> bool:
-    return checked_index(device_id) != checked_index(peer_device_id)
+    return checked_index(device_id) != checked_index(peer_device_id, "peer device")

@@ -82,4 +82,8 @@ def set_op_timeout_ms(timeout: int) -> None:
     """The host's time says nothing of the card's, so no operator is ever cut off."""
     if not isinstance(timeout, int):
         raise RuntimeError(f"set_op_timeout_ms takes an int of milliseconds, not {type(timeout).__name__}")
+    if timeout < 0:
+        raise OverflowError(f"set_op_timeout_ms: can't convert negative value to unsigned int: {timeout}")
+    if timeout >= 2**32:
+        raise OverflowError(f"set_op_timeout_ms: Overflow when unpacking {timeout} into 32 bits")
     _lazy_init()

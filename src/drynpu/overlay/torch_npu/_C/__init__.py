@@ -6,6 +6,7 @@ from drynpu.device.runtime.borrowed import (
     _construct_storage_from_data_pointer,
     _weak_ref_tensor,
 )
+from drynpu.device.runtime.devices import device_count as _npu_getDeviceCount
 from drynpu.device.runtime.ipc import _new_shared_npu, _release_ipc_counter_npu, _share_npu_
 from drynpu.device.runtime.options import _npu_getOption, _npu_setOption
 from drynpu.device.runtime.raw_runtime import _npurt
