@@ -1,0 +1,13 @@
+from drynpu.device import missing as _missing
+from drynpu.device.profiler.options import (
+    AiCMetrics,
+    ExportType,
+    HostSystem,
+    ProfilerLevel,
+    _ExperimentalConfig,
+    supported_ai_core_metrics,
+    supported_export_type,
+    supported_profiler_level,
+)
+
+__getattr__ = _missing.attribute_hook(__name__)
