@@ -1,0 +1,7 @@
+"""Importing this makes a CUDA script run on the card."""
+
+from drynpu.device.transfer import patches as _patches
+
+__all__: list[str] = []
+
+_patches.apply()
