@@ -32,6 +32,10 @@ struct Allocation {
   Ledger::Block* block;
   c10::DeviceIndex card;
   std::shared_ptr<c10::DataPtr> aliased_host; // takes over from `host` at the first weak alias
+
+  void* data() const {
+    return aliased_host ? aliased_host->get() : host.get();
+  }
 };
 
 template <class Owner>
@@ -44,9 +48,20 @@ void pause_briefly() {
   std::this_thread::sleep_for(std::chrono::microseconds(100));
 }
 
+// `sign` is +1 just after the ledger has charged the block, and -1 just before it takes it back.
+void tell_profiler(void* data, const Ledger::Block* block, c10::DeviceIndex card, int sign) {
+  if (block && c10::memoryProfilingEnabled()) {
+    const Ledger::Stats stats = ledgers[card].stats();
+    const int64_t change = sign * static_cast<int64_t>(block->size);
+    const int64_t allocated = stats.allocated_bytes[0].current + std::min<int64_t>(change, 0);
+    c10::reportMemoryUsageToProfiler(data, change, allocated, stats.reserved_bytes[0].current, {kNpu, card});
+  }
+}
+
 void release(void* context) {
   const std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
   if (allocation->block) {
+    tell_profiler(allocation->data(), allocation->block, allocation->card, -1);
     ledgers[allocation->card].refund(allocation->block);
   }
 }
@@ -196,6 +211,7 @@ c10::DataPtr adopt(c10::DataPtr& host, size_t bytes, c10::DeviceIndex card) {
   }
   Ledger::Block* block = off_the_books ? nullptr : charge(card, bytes);
   void* data = host.get();
+  tell_profiler(data, block, card, +1);
   return {data, new Allocation{std::move(host), block, card}, release, c10::Device(kNpu, card)};
 }
 
@@ -219,6 +235,7 @@ void charge_late(const at::Tensor& tensor) {
   auto* allocation = tensor.storage().data_ptr().cast_context<Allocation>(release);
   if (allocation && !allocation->block && !off_the_books) {
     allocation->block = charge(allocation->card, tensor.storage().nbytes());
+    tell_profiler(allocation->data(), allocation->block, allocation->card, +1);
   }
 }
 
