@@ -21,7 +21,10 @@ _STAND_INS = (
     *(f"drynpu.device.{module}" for module in ("batch_norm", "hccl", "ops", "recurrent")),
     *("torch.amp.grad_scaler", "torch._tensor_str"),
 )
-_PASSING_THROUGH = (__name__, "torch._ops", "torch._library", "torch.library", "torch._compile", "torch.utils._device")
+_PASSING_THROUGH = (
+    *(__name__, "drynpu.device.transfer"),
+    *("torch._ops", "torch._library", "torch.library", "torch._compile", "torch.utils._device"),
+)
 # These are about the user's own tensors, whoever is working on them.
 _ALWAYS = ("device-mismatch", "out-of-memory")
 

@@ -7,6 +7,7 @@ _drynpu_overlay.import_drynpu()
 from drynpu.device import boot as _boot
 from drynpu.device import missing as _missing
 from drynpu.device import ops as _ops
+from drynpu.device import transfer as _transfer
 from drynpu.device.ops import communicating as _communicating
 from drynpu.device.ops.formats import Format
 from drynpu.device.patches import UNSUPPORTED_DTYPES as unsupported_dtype
@@ -17,3 +18,4 @@ __getattr__ = _missing.attribute_hook(__name__)
 
 _boot.boot(npu)
 globals().update(_ops.exports(), **_communicating.exports())
+_transfer.follow_environment()
