@@ -73,6 +73,10 @@ def test_a_clean_run_gets_one_line():
     assert done.stderr == "drynpu: no findings; peak memory npu:0 2.0 MiB of 60.96 GiB\n"
 
 
+def test_a_tensor_may_outlive_drynpus_modules_at_exit():
+    assert "peak memory npu:0" in dry_run("import sys, torch; sys.kept = torch.ones(2).npu()", status=0).stderr
+
+
 def test_children_are_merged_and_a_crash_loses_nothing():
     program = """\
         import os, subprocess, sys, torch
