@@ -58,6 +58,33 @@ def test_int32_classes():
     assert_same(F.one_hot(torch.tensor([1, 0]).int().npu()), torch.tensor([[0, 1], [1, 0]]).int())
 
 
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_a_histogram_of_integers(dtype):
+    experts, out = torch.tensor([0, 3, 3, 1, 3, 9], dtype=dtype).npu(), torch.empty(0, dtype=dtype).npu()
+    assert torch.histc(experts, 4, 0, 3, out=out) is out
+    for counts in (out, torch.histc(experts, 4, 0, 3)):
+        assert_same(counts, torch.tensor([1, 1, 0, 3], dtype=dtype))
+
+
+def test_a_histogram_tells_large_integers_apart():
+    assert_same(torch.histc(torch.tensor([0, 1, 1]).npu() + 2**30, 2), torch.tensor([1, 2]))
+
+
+@pytest.mark.parametrize("dtype", [*INTEGERS, torch.float16, torch.float32])
+def test_unpooling_keeps_the_dtype(dtype):
+    values, places = torch.tensor([[[5, 7]]], dtype=dtype).npu(), torch.tensor([[[1, 2]]]).npu()
+    assert_same(F.max_unpool1d(values, places, 2), torch.tensor([[[0, 5, 7, 0]]], dtype=dtype))
+
+
+def test_abs_of_bools():
+    flags = torch.tensor([True, False])
+    assert_same(flags.npu().abs(), flags)
+    assert_same(flags.npu().abs_(), flags)
+
+
 def test_a_host_tensor_can_be_written_through_indices_on_the_card():
     places = torch.tensor([1, 1]).npu()
     assert places.is_npu and torch.zeros(2).index_put((places,), torch.ones(2), accumulate=True).tolist() == [0, 2]

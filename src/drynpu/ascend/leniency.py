@@ -1,4 +1,4 @@
-"""What the card accepts and torch's CPU kernels refuse, from the vendor's own operator tests.
+"""What the card accepts and torch's CPU kernels refuse, from the vendor's operator tests, source and docs.
 
 Besides these, any operator that the card has, and that the CPU lacks in half precision, is computed in float32.
 """
@@ -12,6 +12,8 @@ class Leniency(IntEnum):
     INT32_TARGET = 3
     INTEGERS_AS_FLOATS = 4
     HALF_TO_FLOAT = 5
+    INTEGER_VALUES = 6  # any integer type, for the values alone: indices stay as they are
+    BOOL_AS_BYTES = 7
 
 
 _OPERATORS = {
@@ -26,5 +28,7 @@ _OPERATORS = {
     """,
     Leniency.INTEGERS_AS_FLOATS: "hardsigmoid",
     Leniency.HALF_TO_FLOAT: "_log_softmax _log_softmax_backward_data _softmax _softmax_backward_data",
+    Leniency.INTEGER_VALUES: "histc max_unpool2d",
+    Leniency.BOOL_AS_BYTES: "abs",
 }
 LENIENCIES = {operator: kind for kind, operators in _OPERATORS.items() for operator in operators.split()}

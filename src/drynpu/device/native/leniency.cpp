@@ -10,8 +10,14 @@ constexpr c10::DispatchKeySet kHostKernel(c10::DispatchKey::CPU);
 
 auto& leniencies = *new std::unordered_map<std::string, Leniency>;
 
+constexpr uint64_t bit_of(at::ScalarType dtype) {
+  return uint64_t{1} << static_cast<int>(dtype);
+}
+
+constexpr uint64_t kIntegers = bit_of(at::kByte) | bit_of(at::kChar) | bit_of(at::kShort) | bit_of(at::kInt) | bit_of(at::kLong);
+
 bool contains(uint64_t dtypes, at::ScalarType dtype) {
-  return dtypes >> static_cast<int>(dtype) & 1;
+  return dtypes & bit_of(dtype);
 }
 
 // The dtype that the CPU's kernel takes in place of this one.
@@ -21,6 +27,10 @@ at::ScalarType accepted_for(Leniency leniency, at::ScalarType dtype) {
       return dtype == at::kInt ? at::kLong : dtype;
     case Leniency::kIntegersAsFloats:
       return dtype == at::kInt ? at::kFloat : dtype;
+    case Leniency::kIntegerValues:
+      return at::isIntegralType(dtype, /*includeBool=*/false) ? at::kDouble : dtype;
+    case Leniency::kBoolAsBytes:
+      return dtype == at::kBool ? at::kByte : dtype;
     default:
       return dtype == at::kHalf || dtype == at::kBFloat16 ? at::kFloat : dtype;
   }
@@ -50,6 +60,10 @@ bool needs_conversion(Leniency leniency, uint64_t dtypes) {
       return has_half_precision(dtypes) && !contains(dtypes, at::kFloat);
     case Leniency::kMixedFloats:
       return has_half_precision(dtypes) && contains(dtypes, at::kFloat);
+    case Leniency::kIntegerValues:
+      return dtypes && !(dtypes & ~kIntegers);
+    case Leniency::kBoolAsBytes:
+      return dtypes == bit_of(at::kBool);
     default:
       return contains(dtypes, at::kInt);
   }
@@ -62,7 +76,8 @@ void run_converted(const c10::OperatorHandle& op, Leniency leniency, c10::Stack&
   for (size_t index = 0; index < parameters.size(); ++index) {
     c10::IValue& value = stack[stack.size() - parameters.size() + index];
     const at::Tensor tensor = value.isTensor() ? value.toTensor() : at::Tensor();
-    if (tensor.defined() && accepted_for(leniency, tensor.scalar_type()) != tensor.scalar_type()) {
+    const bool is_kept = leniency == Leniency::kIntegerValues && parameters[index].name() == "indices";
+    if (tensor.defined() && !is_kept && accepted_for(leniency, tensor.scalar_type()) != tensor.scalar_type()) {
       given = tensor.scalar_type();
       value = tensor.to(accepted_for(leniency, *given));
       if (parameters[index].alias_info() && parameters[index].alias_info()->isWrite()) {
@@ -82,7 +97,7 @@ void run_converted(const c10::OperatorHandle& op, Leniency leniency, c10::Stack&
     const auto found = std::ranges::find_if(written, [&](const auto& pair) { return pair.second.is_same(result.toTensor()); });
     if (found != written.end()) {
       result = found->first;
-    } else if (narrows && result.toTensor().scalar_type() == at::kFloat) {
+    } else if (narrows && result.toTensor().scalar_type() == accepted_for(leniency, *given)) {
       result = result.toTensor().to(*given);
     }
   }

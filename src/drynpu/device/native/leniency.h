@@ -6,7 +6,9 @@
 namespace drynpu {
 
 // The values of drynpu.ascend.leniency.Leniency.
-enum class Leniency { kNone, kFloat32Inside, kMixedFloats, kInt32Target, kIntegersAsFloats, kHalfToFloat };
+enum class Leniency {
+  kNone, kFloat32Inside, kMixedFloats, kInt32Target, kIntegersAsFloats, kHalfToFloat, kIntegerValues, kBoolAsBytes
+};
 
 void set_leniency(const char* family, Leniency leniency);
 Leniency leniency_of(const std::string& family);
