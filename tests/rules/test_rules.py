@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -123,15 +125,19 @@ def test_attention_takes_the_cards_memory(width, options, builds_scores):
 
 FALLBACKS = """
 import torch
+torch.library.define("mine::triple", "(Tensor x) -> Tensor")
+torch.library.impl("mine::triple", "cpu", lambda x: x * 3)
 x = torch.eye(2).npu() + 1
 for _ in range(2):
-    print(torch.lgamma(x).device, torch.linalg.det(x).item(), torch.linalg.qr(x).Q.device)
+    print(torch.lgamma(x).device, torch.linalg.det(x).item(), torch.linalg.qr(x).Q.device, torch.ops.mine.triple(x[0]))
 """
 
 
 def test_a_host_fallback_gives_one_notice_for_each_operator():
     done = dry_run(FALLBACKS)
-    assert done.stdout == "npu:0 3.0 npu:0\n" * 2 and done.stderr.count("will fall back to run on the CPU") == 2
+    assert done.stdout == "npu:0 3.0 npu:0 tensor([6., 3.], device='npu:0')\n" * 2
+    noticed = re.findall(r"'(\S+)' has no NPU kernel and will fall back to run on the CPU", done.stderr)
+    assert noticed == ["aten::lgamma", "aten::_linalg_det", "mine::triple"]
 
 
 def test_host_fallback_can_be_disabled():

@@ -129,12 +129,12 @@ _RULES = (
     Rule(
         "host-fallback", "note", "source", "the registration files of Ascend/pytorch and Ascend/op-plugin",
         "{operator} has no NPU kernel, and runs on the host", "It works, slowly: keep it out of hot loops.",
-        "The operator 'aten::{operator}' has no NPU kernel and will fall back to run on the CPU.",
+        "The operator '{full_name}' has no NPU kernel and will fall back to run on the CPU.",
     ),
     Rule(
         "host-fallback-disabled", "error", "source", "Ascend/pytorch, CpuFallbackUtils.h",
         "{operator} has no NPU kernel, and may not run on the host", "Unset TORCH_NPU_FALLBACK_CPU_DISABLE.",
-        "The operator 'aten::{operator}' has no NPU kernel, but CPU fallback is disabled by "
+        "The operator '{full_name}' has no NPU kernel, but CPU fallback is disabled by "
         "TORCH_NPU_FALLBACK_CPU_DISABLE=1.",
         _UNSUPPORTED,
     ),
@@ -202,7 +202,9 @@ def limits() -> dict[str, list[Limit]]:
 def limits_met(operator: str, dtypes: Iterable[str], rank: int) -> list[tuple[Limit, str]]:
     """The limits that a call runs into, each with the dtype at fault, if one is."""
     met = []
-    for limit in (*limits().get(operator, ()), *limits()[ANY_OPERATOR]):
+    # A name with a namespace is a library's operator that has only a CPU kernel, such as torchvision::nms.
+    own = [Limit("host-fallback", operator)] if "::" in operator else limits().get(operator, [])
+    for limit in (*own, *limits()[ANY_OPERATOR]):
         dtype = next((dtype for dtype in dtypes if dtype in limit.dtypes), "")
         if dtype or rank > limit.max_rank or (not limit.dtypes and limit.max_rank == NO_LIMIT):
             met.append((limit, dtype))

@@ -29,6 +29,8 @@ auto& watches = *new std::unordered_multimap<std::string, Watch>;
 std::string_view family_of(std::string_view name) {
   if (name.starts_with("aten::")) {
     name.remove_prefix(sizeof "aten::" - 1);
+  } else if (name.find("::") != name.npos) {
+    return name;
   }
   return name.ends_with("_") && !name.ends_with("__") ? name.substr(0, name.size() - 1) : name;
 }
@@ -45,6 +47,7 @@ void watch(const char* family, std::string_view dtypes, int64_t max_rank) {
 }
 
 Screen::Screen(std::string_view operator_name) : family_(family_of(operator_name)) {
+  always_ = family_.find("::") != family_.npos; // a library's operator gets here only through the host fallback
   for (const std::string& name : {family_, std::string("*")}) {
     for (auto [found, end] = watches.equal_range(name); found != end; ++found) {
       const Watch& watch = found->second;

@@ -54,7 +54,8 @@ def _judge(rule: str, operator: str, dtypes: str, rank: int, detail: str) -> str
 
 def _facts(operator: str, rank: int) -> dict[str, object]:
     kernel = _KERNEL_NAMES.get(operator) or "aclnn" + operator.title().replace("_", "")
-    return {"operator": operator, "kernel": kernel, "rank": rank}
+    full_name = operator if "::" in operator else f"aten::{operator}"
+    return {"operator": operator, "full_name": full_name, "kernel": kernel, "rank": rank}
 
 
 def apply_limits(operator: str, dtypes: list[str], rank: int) -> str:
