@@ -92,6 +92,26 @@ def test_the_neighbours_of_each_rule_run():
     assert_same(image.npu().contiguous(memory_format=torch.channels_last), image)
 
 
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize(
+    ("rank", "call"),
+    [
+        (5, lambda x: x.repeat(1, 2, 1, 3, 1)),
+        (8, lambda x: x.tile(2)),
+        (8, lambda x: x.repeat_interleave(3, 1)),
+        (8, lambda x: x.transpose(0, 7).repeat_interleave(3, -1)),
+    ],
+)
+def test_dimensions_that_only_torchs_composites_add_do_not_count(rank, call, backend):
+    torch._dynamo.reset()
+    on_cpu = torch.randn([2] * rank, requires_grad=True)
+    on_card = on_cpu.detach().npu().requires_grad_()
+    actual, expected = (torch.compile(call, backend=backend) if backend else call)(on_card), call(on_cpu)
+    actual.square().sum().backward(), expected.square().sum().backward()
+    assert_same(actual, expected)
+    assert_same(on_card.grad, on_cpu.grad)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_only_a_conversion_that_names_no_device_is_downcast(compiled):
     def dtypes(narrow, wide):

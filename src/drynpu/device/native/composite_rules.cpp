@@ -2,6 +2,7 @@
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/_to_copy_native.h>
+#include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/contiguous_native.h>
 #include <ATen/ops/matmul_native.h>
 #include <ATen/ops/one_hot_native.h>
@@ -72,6 +73,19 @@ at::Tensor repeat(const at::Tensor& self, Repeats repeats, std::optional<int64_t
   return at::native::repeat_interleave_symint(self, repeats, dim, std::move(size));
 }
 
+// torch's composite copies with one more dimension, and the card's kernel does not: so two others are merged first.
+at::Tensor repeat_evenly(const at::Tensor& self, c10::SymInt repeats, std::optional<int64_t> dim, std::optional<c10::SymInt> size) {
+  if (!dim || self.dim() != kHighestCopyRank) {
+    return repeat(self, repeats, dim, std::move(size));
+  }
+  const int64_t along = c10::maybe_wrap_dim(*dim, self.dim());
+  std::vector<c10::SymInt> sizes = self.sym_sizes().vec();
+  sizes[along] *= repeats;
+  const bool is_leading = along < 2;
+  const at::Tensor merged = is_leading ? self.flatten(-2, -1) : self.flatten(0, 1);
+  return at::_unsafe_view_symint(repeat(merged, repeats, is_leading ? along : along - 1, std::move(size)), sizes);
+}
+
 // The card also takes int32 classes, and answers in kind.
 at::Tensor encode_one_hot(const at::Tensor& self, int64_t classes) {
   return self.scalar_type() == at::kInt ? at::native::one_hot(self.to(at::kLong), classes).to(at::kInt)
@@ -137,7 +151,7 @@ void register_composite_rules() {
     library->impl("contiguous", TORCH_FN(make_contiguous));
     library->impl("one_hot", TORCH_FN(encode_one_hot));
     library->impl("matmul", TORCH_FN(matrix_product));
-    library->impl("repeat_interleave.self_int", TORCH_FN(repeat<c10::SymInt>));
+    library->impl("repeat_interleave.self_int", TORCH_FN(repeat_evenly));
     library->impl("repeat_interleave.self_Tensor", TORCH_FN(repeat<const at::Tensor&>));
     library->impl("scaled_dot_product_attention", TORCH_FN(attend));
     if (key == c10::DispatchKey::PrivateUse1) {

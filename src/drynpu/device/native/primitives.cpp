@@ -26,8 +26,6 @@ class OnCard {
   const c10::DeviceIndex previous_ = current_card();
 };
 
-constexpr int64_t kHighestCopyRank = 8;
-
 // A contiguous copy between the host and a card is a plain transfer; any other takes a kernel on the card.
 void check_copy(const at::Tensor& target, const at::Tensor& source) {
   const bool on_card = target.is_privateuseone() && source.is_privateuseone();

@@ -51,9 +51,10 @@ constexpr const char* kSparseDeviceGeneric[] = {
     "indices", "values", "sparse_resize_", "sparse_resize_and_clear_", "resize_as_sparse_", "copy_",
     "copy_sparse_to_sparse_", "clone", "zero_", "is_pinned", "_pin_memory"};
 
-// Composites that choose a kernel by device and would find none for ours, and one that is a single kernel on the card.
+// Composites that choose a kernel by device and would find none for ours, and those that are one kernel on the card.
 constexpr const char* kRunWholeOnHost[] = {
-    "convolution", "_convolution", "convolution_backward", "_nnpack_spatial_convolution", "binary_cross_entropy_with_logits"};
+    "convolution", "_convolution", "convolution_backward", "_nnpack_spatial_convolution", "binary_cross_entropy_with_logits",
+    "repeat"};
 
 // One dispatch key's kernels. The first kernel given for an operator stands.
 class Table {

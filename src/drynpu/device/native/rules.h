@@ -7,6 +7,8 @@
 
 namespace drynpu {
 
+constexpr int64_t kHighestCopyRank = 8;
+
 // What a call's card tensors are like.
 struct Traits {
   uint64_t dtypes = 0; // a bit for each ScalarType
