@@ -232,6 +232,11 @@ def int4(*shape):
     return pack(ints(*shape, limit=8))
 
 
+def dynamic_block_quant(x):
+    values, scales = zip(*map(dynamic_quant, x.split(128, -1)), strict=True)
+    return torch.cat(values, -1), torch.stack(scales, -1)
+
+
 def dynamic_quant(x, top=127):
     scale = x.abs().amax(-1) / top
     values = (x / scale[..., None]).nan_to_num()
@@ -491,6 +496,7 @@ CASES = [
         lambda x, scales, *_: pack((x * scales).round().clamp(-8, 7)),
         "int4",
     ),
+    Case("npu_dynamic_block_quant", lambda: (randn(2, 2, 130, dtype=HALF), {}), dynamic_block_quant),
     Case("npu_dynamic_quant", lambda: (randn(2, 3, 16, dtype=HALF), {}), dynamic_quant),
     Case(
         "npu_dynamic_quant",

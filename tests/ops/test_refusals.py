@@ -95,6 +95,7 @@ REJECTED = {
     "npu_moe_gating_top_k_softmax": [({"k": 7}, "k must be")],
     "npu_moe_finalize_routing": [({"drop_pad_mode": 1}, "expanded_permuted_rows should be 3 dimensional")],
     "npu_quantize": [({"dtype": torch.quint4x2}, "dtype must be"), ({"axis": 2}, "scales shape")],
+    "npu_dynamic_block_quant": [({"x": randn(2, 8)}, "x must be"), ({"col_block_size": 64}, "col_block_size")],
     "npu_dynamic_quant": [({"input": randn(2, 8)}, "input must be"), ({"dst_type": torch.float8_e5m2}, "dst_type")],
     "npu_quant_matmul": [
         ({"scale": randn(1, dtype=HALF)}, "scale must be float32, bfloat16, int64 or uint64"),

@@ -4,6 +4,7 @@
 from drynpu.device.ops import (
     activations,
     adamw,
+    block_quant,
     casts,
     dropout,
     grouped_matmul,
