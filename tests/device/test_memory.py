@@ -3,7 +3,6 @@
 import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
@@ -225,17 +224,6 @@ def test_a_pool_keeps_its_memory_to_itself(any_segments):
     assert torch.npu.memory_reserved() == 32 * MIB
     del pool
     assert torch.npu.memory_reserved() == 0
-
-
-@pytest.mark.parametrize("lends", [False, True])
-def test_a_pool_may_lend_to_a_full_card(lends):
-    pool, most = torch.npu.MemPool(use_on_oom=lends, no_split=True), torch.npu.mem_get_info()[1] * 3 // 4
-    with torch.npu.use_mem_pool(pool):
-        allocate(most)
-    with nullcontext() if lends else pytest.raises(torch.OutOfMemoryError):
-        allocate(most // 2)
-    assert (torch.npu.max_memory_allocated() >= most, len(pool.snapshot()[0]["blocks"])) == (True, 1)
-    del pool
 
 
 def test_pinned_memory_is_counted_in_powers_of_two():

@@ -175,8 +175,8 @@ DRYNPU_API const char* drynpu_memory_stats(int64_t card, int64_t* out) {
   });
 }
 
-DRYNPU_API const char* drynpu_open_pool(int64_t card, int64_t pool, int64_t use_on_oom, int64_t no_split) {
-  return reporting_errors([&] { ledger(narrow(card)).open_pool(pool, {use_on_oom != 0, no_split != 0}); });
+DRYNPU_API const char* drynpu_open_pool(int64_t card, int64_t pool) {
+  return reporting_errors([&] { ledger(narrow(card)).open_pool(pool); });
 }
 
 DRYNPU_API const char* drynpu_close_pool(int64_t card, int64_t pool) {

@@ -167,9 +167,9 @@ void Ledger::empty_cache() {
   release_cached();
 }
 
-void Ledger::open_pool(int64_t pool, PoolOptions options) {
+void Ledger::open_pool(int64_t pool) {
   std::lock_guard lock(mutex_);
-  private_pools_[pool] = options;
+  private_pools_.insert(pool);
 }
 
 void Ledger::close_pool(int64_t pool) {
@@ -245,11 +245,6 @@ Ledger::Block* Ledger::take_cached(size_t size, c10::StreamId stream, int64_t po
 Ledger::Block* Ledger::reserve_segment(size_t size, c10::StreamId stream, int64_t pool) {
   const size_t wanted = segment_size(size);
   if (!fits(wanted)) {
-    for (const auto& [lender, options] : private_pools_) {
-      if (Block* block = options.use_on_oom && !pool ? take_cached(size, stream, lender) : nullptr) {
-        return block;
-      }
-    }
     ++stats_.num_alloc_retries;
     release_cached();
     if (!fits(wanted)) {
@@ -291,9 +286,6 @@ void Ledger::unmap_block(Block* block) {
 void Ledger::split(Block* block, size_t size) {
   const size_t rest = block->size - size;
   if (block->small ? rest < kBlockUnit : rest <= kLargestSmallBlock || size >= max_split_size_) {
-    return;
-  }
-  if (const auto pool = private_pools_.find(block->pool); pool != private_pools_.end() && pool->second.no_split) {
     return;
   }
   auto* tail = new Block{

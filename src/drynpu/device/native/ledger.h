@@ -46,11 +46,6 @@ class Ledger {
     Stack stack;
   };
 
-  struct PoolOptions {
-    bool use_on_oom = false;
-    bool no_split = false;
-  };
-
   void open(c10::DeviceIndex card, size_t capacity);
   void configure(bool expandable_segments, size_t max_split_size);
   void set_fraction(double fraction);
@@ -63,7 +58,7 @@ class Ledger {
   void empty_cache();
 
   // A private pool keeps its free blocks to itself, and through empty_cache, until it is closed.
-  void open_pool(int64_t pool, PoolOptions options);
+  void open_pool(int64_t pool);
   void close_pool(int64_t pool);
   // Sends this thread's requests to `pool`, and returns the pool that had them.
   int64_t exchange_pool(int64_t pool);
@@ -117,7 +112,7 @@ class Ledger {
   Pool pools_[2]; // large, small
   Pool::node_type spare_node_;
   std::map<Block*, Stack> segments_; // by first block, which no merge removes
-  std::map<int64_t, PoolOptions> private_pools_;
+  std::set<int64_t> private_pools_;
   Block* last_expandable_ = nullptr;
   size_t mapped_[2] = {}; // bytes of expandable segments: large, small
   size_t mapped_in_use_[2] = {};

@@ -11,7 +11,6 @@ from typing import Any
 from drynpu.device import core, missing
 from drynpu.device.runtime.devices import DeviceLike, checked_index, device_count
 from drynpu.device.runtime.lifecycle import _lazy_init
-from drynpu.device.runtime.signatures import unpublished
 from drynpu.device.runtime.snapshots import Record, memory_snapshot
 
 _numbers = itertools.count(1)
@@ -27,15 +26,14 @@ def _close(number: int) -> None:
 
 
 class MemPool:
-    @unpublished("use_on_oom", "no_split")
-    def __init__(self, allocator: Any = None, use_on_oom: bool = False, no_split: bool = False) -> None:
+    def __init__(self, allocator: Any = None) -> None:
         if allocator is not None:
             missing.needs_hardware("MemPool(allocator=...)", "an allocator that calls the card's driver")
         _lazy_init()
         self._id = new_pool_id()
         self._users = 1
         for card in range(device_count()):
-            core.call("open_pool", card, self._id[1], bool(use_on_oom), bool(no_split))
+            core.call("open_pool", card, self._id[1])
         weakref.finalize(self, _close, self._id[1])
 
     @property
@@ -46,7 +44,7 @@ class MemPool:
         return self._users
 
     def snapshot(self) -> list[Record]:
-        return memory_snapshot(self.id)
+        return [segment for segment in memory_snapshot() if segment["segment_pool_id"] == self.id]
 
 
 @contextmanager

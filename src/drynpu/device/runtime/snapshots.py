@@ -8,7 +8,6 @@ import json
 import os
 import pickle
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from drynpu.device import core
 from drynpu.device.runtime import streams
 from drynpu.device.runtime.devices import DeviceLike, device_count
 from drynpu.device.runtime.lifecycle import _lazy_init, is_initialized
-from drynpu.device.runtime.signatures import unpublished
+from drynpu.files import write_whole
 
 _CONTEXTS = (None, "state", "alloc", "all")  # in the order of native/history.h
 
@@ -116,20 +115,12 @@ def _with_fx_traces(snapshot: Record) -> Record:
     raise NotImplementedError(f"augment_with_fx_traces needs a newer torch than {torch.__version__}.")
 
 
-@unpublished("mempool_id")
-def memory_snapshot(mempool_id: tuple[int, int] | None = None) -> list[Record]:
-    wanted = tuple(mempool_id or (0, 0))
-    return [segment for segment in _snapshot()["segments"] if wanted in ((0, 0), segment["segment_pool_id"])]
+def memory_snapshot() -> list[Record]:
+    return list(_snapshot()["segments"])
 
 
 def _dump_snapshot(
     filename: str | os.PathLike[str] = "dump_snapshot.pickle", augment_with_fx_traces: bool = False
 ) -> None:
     data = pickle.dumps(_snapshot(augment_with_fx_traces=augment_with_fx_traces), protocol=4)  # the viewer's
-    path = Path(filename).resolve()
-    if not path.parent.is_dir() or (path.exists() and not path.is_file()):  # a device, or the plain error
-        Path(filename).write_bytes(data)
-        return
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".drynpu-") as scratch:
-        Path(scratch, "new").write_bytes(data)
-        os.replace(Path(scratch, "new"), path)
+    write_whole(Path(filename), data)
