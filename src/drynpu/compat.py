@@ -41,3 +41,13 @@ def add_lambda_guard(manager: Any, check: Callable[[Any], bool], reason: str) ->
         manager.add_lambda_guard(check, [reason], None)
     except TypeError:
         manager.add_lambda_guard(check, [reason])
+
+
+def with_fx_traces(snapshot: dict[str, Any]) -> dict[str, Any]:
+    """A memory snapshot with the source lines of compiled graphs. The function came in 2.10, and then moved."""
+    import torch
+
+    for module in (torch._utils, torch.cuda.memory):
+        if augment := getattr(module, "_augment_memory_snapshot_stack_traces", None):
+            return dict(augment(snapshot))
+    raise NotImplementedError(f"augment_with_fx_traces needs a newer torch than {torch.__version__}.")

@@ -1,13 +1,31 @@
-"""Checkpoints that the vendor's package wrote before its release 2.1."""
+"""What the vendor's checkpoints hold beyond torch's: a description of each storage, and a format from before 2.1."""
 
 from __future__ import annotations
 
 import inspect
+import math
 from typing import Any
 
 import torch
 
 from drynpu.device import core
+
+
+def describe_storage(tensor: torch.Tensor) -> dict[str, bool]:
+    """The metadata from which a card restores a layout. The bytes are in base layout, so loading here needs none."""
+    if not torch._C._has_storage(tensor):
+        return {}
+    storage = tensor.untyped_storage()
+    if storage.device.type != "npu" or not storage.nbytes():
+        return {}
+    # It describes the whole storage, so a view of a part calls it a flat array.
+    elements = storage.nbytes() // tensor.element_size()
+    sizes = list(tensor.shape) if tensor.is_contiguous() and tensor.numel() == elements else [elements]
+    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    layout = {4: "NCHW", 5: "NCDHW"}.get(len(sizes), "ND")
+    lists = {"base_sizes_": sizes, "base_strides_": strides, "storage_sizes_": sizes}
+    keys = ["/".join(map(str, [name, *numbers, ""])) for name, numbers in lists.items()]
+    return dict.fromkeys([*keys, f"origin_format_/{layout}", f"npu_format_/{layout}"], True)
 
 
 def _rebuild_npu_tensor(

@@ -28,6 +28,7 @@ def apply(npu_module: ModuleType) -> None:
     torch.version.cann = CANN_VERSION  # type: ignore[attr-defined]
     # Old checkpoints name this function, and have to load with weights_only.
     torch.serialization.add_safe_globals([checkpoints._rebuild_npu_tensor])
+    _describe_storages_in_checkpoints()
     _run_backward_on_the_calling_thread()
     share_between_processes()
 
@@ -42,6 +43,16 @@ def share_between_processes() -> None:
     torch.multiprocessing.reductions.reduce_storage = reductions._npu_reduce_storage
     torch.multiprocessing.reductions.init_reductions()
     reduction.register(streams.Event, reductions._npu_reduce_event)
+
+
+def _describe_storages_in_checkpoints() -> None:
+    """torch has a registry for this in C++, but before 2.8 a backend cannot reach it."""
+    torchs_own = torch._utils.get_tensor_metadata
+
+    def get_tensor_metadata(tensor: torch.Tensor) -> dict[str, bool]:
+        return {**torchs_own(tensor), **checkpoints.describe_storage(tensor)}
+
+    torch._utils.get_tensor_metadata = get_tensor_metadata
 
 
 def _run_backward_on_the_calling_thread() -> None:

@@ -3,7 +3,6 @@
 #include "allocator.h"
 #include "autocast.h"
 #include "boxed_kernel.h"
-#include "checkpoint.h"
 #include "generator.h"
 #include "guard.h"
 #include "hooks.h"
@@ -69,7 +68,6 @@ DRYNPU_API const char* drynpu_install(int64_t cards, int64_t capacity) {
     at::setHostAllocator(kNpu, &PinnedAllocator::instance());
 #endif
     register_operators();
-    register_checkpoint_metadata();
   });
 }
 

@@ -11,13 +11,6 @@
 #define DRYNPU_HAS_DEVICE_ALLOCATOR 0
 #endif
 
-// The checkpoint metadata registry left pickler.h in 2.8. There it was out of a backend's reach.
-#if __has_include(<torch/csrc/jit/serialization/pickler_helper.h>)
-#include <torch/csrc/jit/serialization/pickler_helper.h>
-#else
-#include <torch/csrc/jit/serialization/pickler.h>
-#endif
-
 #if DRYNPU_HAS_DEVICE_ALLOCATOR
 #include <ATen/core/CachingHostAllocator.h>
 #endif

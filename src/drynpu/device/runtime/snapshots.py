@@ -11,8 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from drynpu import compat
 from drynpu.device import core
 from drynpu.device.runtime import streams
 from drynpu.device.runtime.devices import DeviceLike, device_count
@@ -105,14 +104,7 @@ def _snapshot(device: DeviceLike = None, augment_with_fx_traces: bool = False) -
         "segments": [segment for segments, _ in cards for segment in segments],
         "device_traces": [entries for _, entries in cards],
     }
-    return _with_fx_traces(snapshot) if augment_with_fx_traces else snapshot
-
-
-def _with_fx_traces(snapshot: Record) -> Record:
-    for module in (torch._utils, torch.cuda.memory):  # it came in 2.10, and moved
-        if augment := getattr(module, "_augment_memory_snapshot_stack_traces", None):
-            return dict(augment(snapshot))
-    raise NotImplementedError(f"augment_with_fx_traces needs a newer torch than {torch.__version__}.")
+    return compat.with_fx_traces(snapshot) if augment_with_fx_traces else snapshot
 
 
 def memory_snapshot() -> list[Record]:
