@@ -24,7 +24,7 @@ def options_are_restored(monkeypatch):
 def test_signatures_are_the_vendors():
     outcomes = TOOL["compare"](json.loads(TOOL["SIGNATURES"].read_text()))
     assert outcomes["different"] == []
-    assert len(outcomes["working"]) >= 254
+    assert len(outcomes["working"]) >= 308
 
 
 def test_the_check_sees_a_difference():

@@ -53,7 +53,7 @@ def any_block_size(request, monkeypatch):
 
 
 def test_every_operator_has_a_case_and_a_real_name():
-    tested_elsewhere = {"npu_apply_adam_w", "get_npu_format"}
+    tested_elsewhere = {"npu_apply_adam_w", "get_npu_format", "_npu_fused_infer_attention_score_get_max_workspace"}
     assert {case.overload for case in CASES} | tested_elsewhere == set(OPERATORS)
     composites = {name: operator.plan is None for name, operator in OPERATORS.items()}
     assert {schema.overload: schema.kind == "composite" for schema in SCHEMAS} == composites

@@ -1,6 +1,6 @@
 """What depends on a fresh process: initialisation, forks, and the host's limits."""
 
-from helpers import dry_run
+from helpers import dry_run, python
 
 
 def test_visible_devices_are_read_until_initialisation():

@@ -154,6 +154,13 @@ _RULES = (
         "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.",
     ),
     Rule(
+        "capture-sync", "error", "report", "vllm-project/vllm-omni 4519; vllm-project/vllm-ascend 16736",
+        "{operator} waits for the device during a graph's capture",
+        "Move it out of the captured code, or keep the value on the device.",
+        "NPU function error: error code is 107027 (stream is captured)\n"
+        "EE9999: Not allow to synchronize captured-stream: {operator} waits for the device during graph capture.", _ACL,
+    ),
+    Rule(
         "fork-after-init", "error", "source", "Ascend/pytorch, npu/__init__.py",
         "a forked child used the device that its parent had initialised",
         "Start the process with the 'spawn' method, or fork before the first use of the device.",

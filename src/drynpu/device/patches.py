@@ -47,7 +47,7 @@ def share_between_processes() -> None:
 
 def _describe_storages_in_checkpoints() -> None:
     """torch has a registry for this in C++, but before 2.8 a backend cannot reach it."""
-    torchs_own = torch._utils.get_tensor_metadata
+    torchs_own: Any = torch._utils.get_tensor_metadata
 
     def get_tensor_metadata(tensor: torch.Tensor) -> dict[str, bool]:
         return {**torchs_own(tensor), **checkpoints.describe_storage(tensor)}

@@ -303,6 +303,19 @@ with_aot_eager = functools.partial(compiled, "aot_eager")
 with_inductor = functools.partial(compiled, "inductor")
 
 
+def check_a_graph_replays_its_collectives():
+    tensor, received, graph = blank(4), blank(4), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        dist.all_reduce(doubled := tensor * 2)
+        gathered = functional.all_gather_tensor(doubled, 0, dist.group.WORLD) + 1
+        works = dist.isend(tensor, NEXT), dist.irecv(received, PREVIOUS)
+        assert all(work.wait() for work in works)
+    tensor.copy_(mine(4))
+    graph.replay()
+    same(gathered, everyones(4).sum(0).repeat(SIZE) * 2 + 1)
+    same(received, data(PREVIOUS, 4))
+
+
 def check_gradients():
     tensor = mine(2).requires_grad_()
     whole = differentiable._all_gather_base(blank(2 * SIZE), tensor)

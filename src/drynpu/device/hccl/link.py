@@ -121,7 +121,7 @@ class Link:
         if self.size == 1 or not tensor.numel():
             return
         options.timeout = self._time_left()
-        lent = tensor.data
+        lent: Any = tensor.data
         try:
             collective([lent], options).wait()
         except RuntimeError as error:

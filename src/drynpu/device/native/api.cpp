@@ -236,6 +236,11 @@ DRYNPU_API const char* drynpu_set_sync_debug_mode(int64_t mode) {
   return reporting_errors([&] { set_sync_debug_mode(static_cast<SyncDebugMode>(mode)); });
 }
 
+DRYNPU_API const char* drynpu_set_capturing(int64_t capturing) {
+  Guard::capturing_since = capturing ? std::optional(std::chrono::steady_clock::now()) : std::nullopt;
+  return nullptr;
+}
+
 DRYNPU_API const char* drynpu_note_sync() {
   return reporting_errors(note_sync);
 }

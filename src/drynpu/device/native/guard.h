@@ -5,8 +5,10 @@
 
 #include <atomic>
 #include <chrono>
+#include <optional>
 
 #include "cards.h"
+#include "rules.h"
 
 namespace drynpu {
 
@@ -15,6 +17,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   using Event = std::atomic<Clock::time_point>;
 
  public:
+  // Since when this thread has been capturing a graph. Nothing may wait for work that is only recorded.
+  static inline thread_local std::optional<Clock::time_point> capturing_since;
+
   c10::DeviceType type() const override {
     return kNpu;
   }
@@ -39,6 +44,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeDevice(c10::DeviceIndex card) const override {
     checked_card(card);
+    if (capturing_since) {
+      meet("capture-sync", "synchronize");
+    }
   }
 
   c10::Stream getStream(c10::Device device) const override {
@@ -67,7 +75,11 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   bool queryStream(const c10::Stream&) const override {
     return true;
   }
-  void synchronizeStream(const c10::Stream&) const override {}
+  void synchronizeStream(const c10::Stream& stream) const override {
+    if (capturing_since && stream.id() != 0) {
+      meet("capture-sync", "synchronize");
+    }
+  }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex card, c10::EventFlag) const override {
     TORCH_CHECK(
@@ -85,7 +97,11 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   bool queryEvent(void*) const override {
     return true;
   }
-  void synchronizeEvent(void*) const override {}
+  void synchronizeEvent(void* event) const override {
+    if (capturing_since && event && static_cast<Event*>(event)->load() >= *capturing_since) {
+      meet("capture-sync", "synchronize");
+    }
+  }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
     TORCH_CHECK(start && end, "Both events must be recorded before calculating elapsed time.");
     const auto elapsed = static_cast<Event*>(end)->load() - static_cast<Event*>(start)->load();

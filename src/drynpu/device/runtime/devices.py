@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from drynpu.device import core
+from drynpu.device.graphs.state import refuse_sync
 from drynpu.device.rules.enforce import error_code_line
 from drynpu.device.runtime.lifecycle import _lazy_init
 
@@ -91,7 +92,8 @@ class device_of(device):
 
 
 def synchronize(device: DeviceLike = None) -> None:
-    """Work runs at once, so this only checks that the card exists."""
+    """Work runs at once, so this only checks that the card exists, and that it could be waited for."""
+    refuse_sync("synchronize")
     with _DeviceContext(device):
         _lazy_init()
 

@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 
 from drynpu.device import core
+from drynpu.device.graphs.state import capture
 from drynpu.device.runtime.devices import DeviceLike, _exchange_device, _get_device_index, current_device
 from drynpu.device.runtime.lifecycle import _lazy_init
 
@@ -276,9 +277,12 @@ def stream(stream: torch.Stream | None) -> StreamContext:
 
 
 def _launch_host_func(op_stream: Stream, fn: Callable[[Any], object], user_data: Any) -> None:
-    """The stream's earlier work is done, so `fn` runs now."""
+    """The stream's earlier work is done, so `fn` runs now, or else at each replay of the graph being captured."""
     _given_or_current(op_stream, "launch_callback")
-    fn(user_data)
+    if capture.recorder:
+        capture.recorder.record_host_function(lambda: fn(user_data))
+    else:
+        fn(user_data)
 
 
 def _subscribe_report(op_stream: Stream) -> None:

@@ -109,9 +109,8 @@ def _replace_cuda_module(npu: Any) -> None:
     _copy(npu.memory, cuda.memory, ("_record_memory_history", "_snapshot", "_dump_snapshot"))
     npu._lazy_call(lambda: _copy(npu, cuda, ["default_generators"]))
     cuda.DoubleTensor = npu.FloatTensor  # the card has next to no float64 kernels
-    for owner, name, npu_name in ((cuda, "CUDAGraph", "NPUGraph"), (torch._C, "_host_emptyCache", "host_empty_cache")):
-        if hasattr(npu, npu_name):
-            setattr(owner, name, getattr(npu, npu_name))
+    cuda.CUDAGraph = npu.NPUGraph
+    torch._C._host_emptyCache = npu.host_empty_cache
 
 
 def _convert_tensors() -> None:

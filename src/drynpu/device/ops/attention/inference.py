@@ -237,6 +237,20 @@ def fused_into(call: Call) -> tuple[Tensor, ...]:
     return tuple(call.out)
 
 
+def _plan_workspace(call: Call) -> list[Out]:
+    _plan_fused(call)
+    return [Out([0], torch.uint8)]
+
+
+@operator(
+    "_npu_fused_infer_attention_score_get_max_workspace",
+    _plan_workspace,
+    limits="Checks the arguments. The workspace is empty, since the card's is not modelled",
+)
+def max_workspace(call: Call) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=call.device)
+
+
 def _plan_older_form(call: Call, layouts: tuple[str, ...], **fixed: Any) -> list[Out]:
     call.one_of("input_layout", layouts)
     for name in _ABSENT_FROM_OLDER_FORMS:

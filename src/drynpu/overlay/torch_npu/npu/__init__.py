@@ -3,6 +3,16 @@
 from drynpu.determinism.levels import set_deterministic_level
 from drynpu.determinism.scope import _get_deterministic_level
 from drynpu.device import missing as _missing
+from drynpu.device.graphs.callables import make_graphed_callables
+from drynpu.device.graphs.graph import NPUGraph, graph, graph_pool_handle, is_current_stream_capturing
+from drynpu.device.graphs.tasks import (
+    graph_task_group_begin,
+    graph_task_group_end,
+    graph_task_update_begin,
+    graph_task_update_end,
+    super_kernel_scope_begin,
+    super_kernel_scope_end,
+)
 from drynpu.device.runtime import legacy as _legacy
 from drynpu.device.runtime.amp import (
     get_amp_supported_dtype,
@@ -150,6 +160,7 @@ from drynpu.device.runtime.streams import (
 )
 from drynpu.device.runtime.sync_debug import get_sync_debug_mode, set_sync_debug_mode
 from torch_npu.npu import _backends, amp, autocast_utils, memory, npu_config, npugraph_ex, random, streams, utils
+from torch_npu.npu.mstx import mstx
 
 globals().update(_legacy.TENSOR_TYPES, **_legacy.STORAGE_TYPES)
 

@@ -1,0 +1,1 @@
+"""`NPUGraph`: operator calls are recorded with the memory that they read and write, and replayed on that memory."""

@@ -1,0 +1,178 @@
+"""The graph as its user sees it, under the vendor's names."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+
+from drynpu.device.graphs.state import capture
+from drynpu.device.rules.enforce import error_code_line
+from drynpu.device.runtime import devices, memory, pools, streams
+from drynpu.files import write_file
+
+if TYPE_CHECKING:
+    from drynpu.device.graphs.recorder import Recorder
+    from drynpu.device.graphs.steps import Recording, Step
+
+_ERROR_MODES = ("global", "thread_local", "relaxed")
+_BAD_PARAMETER = "ERR00001 PTA invalid parameter"
+_NOT_SUPPORTED = "ERR00007 PTA feature not supported"
+_LENGTHS = {
+    "npu::npu_fused_infer_attention_score": ("actual_seq_lengths", "actual_seq_lengths_kv"),
+    "npu::npu_fusion_attention_v3": ("actual_seq_qlen", "actual_seq_kvlen"),
+    "npu::npu_fusion_attention_grad_v3": ("actual_seq_qlen", "actual_seq_kvlen"),
+}
+
+
+def is_current_stream_capturing() -> bool:
+    """Any side stream is taken to have joined the capture. The default stream cannot."""
+    return capture.recorder is not None and not capture.updated and streams.current_stream() != streams.default_stream()
+
+
+def graph_pool_handle() -> tuple[int, int]:
+    return pools.new_pool_id()
+
+
+class NPUGraph:
+    def __init__(self) -> None:
+        self.auto_dispatch_capture = False
+        self._recorder: Recorder | None = None
+        self._recording: Recording | None = None
+
+    def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
+        """Graphs share no memory here, whatever their pool, and other threads are never checked."""
+        if capture_error_mode not in _ERROR_MODES:
+            raise RuntimeError(f"Unknown capture error mode {capture_error_mode!r}. Expected one of {_ERROR_MODES}.")
+        if not (pool is None or (isinstance(pool, tuple) and len(pool) == 2)):
+            raise TypeError(f"pool must come from graph_pool_handle() or NPUGraph.pool(), but is {pool!r}")
+        if os.environ.get("TASK_QUEUE_ENABLE", "").strip() == "2" and os.environ.get("ASCEND_LAUNCH_BLOCKING") != "1":
+            raise RuntimeError(
+                "Do not support TASK_QUEUE_ENABLE = 2 during NPU graph capture: set it to 1 or 0."
+                + error_code_line(_NOT_SUPPORTED)
+            )
+        if self._recording:
+            raise RuntimeError("This NPUGraph instance already owns a captured graph. Make another, or call reset().")
+        stream = streams.current_stream()
+        streams.refuse_external(stream, "NPUGraph::capture_begin")
+        if stream == streams.default_stream():
+            raise RuntimeError("NPU graphs must be captured on a non-default stream. torch.npu.graph provides one.")
+        self._recorder = capture.start()
+        self._stream, self._pool = stream, pool or pools.new_pool_id()
+
+    def capture_end(self) -> None:
+        if self._recorder is None or self._recorder is not capture.recorder:
+            raise RuntimeError("capture_end() called before capture_begin().")
+        recording, self._recorder = self._recorder.recording, None
+        capture.stop()
+        if streams.current_stream() != self._stream:
+            raise RuntimeError("Capture must end on the same stream it began on.")
+        self._recording = recording
+
+    def replay(self) -> None:
+        recording = self._captured("replay")
+        if capture.recorder is not None:
+            raise RuntimeError(f"Cannot prepare for replay during capturing stage.{error_code_line(_NOT_SUPPORTED)}")
+        with devices.device(self._stream.device):
+            recording.replay()
+
+    def reset(self) -> None:
+        if self._recorder is not None and self._recorder is capture.recorder:
+            capture.stop()
+        self._recorder = self._recording = None
+
+    def pool(self) -> tuple[int, int]:
+        self._captured("pool()")
+        return self._pool
+
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        """There is nothing to note: the capture finds every generator that it draws from."""
+        if not isinstance(generator, torch.Generator) or generator.device.type != "npu":
+            raise TypeError(f"expected a generator of the npu, but got {generator!r}")
+
+    def update(self, cpu_update_input: list[dict[str, Any]]) -> None:
+        """New host arguments, such as lengths, for the attention calls: one dict for each, or one for all."""
+        from drynpu.device.graphs.recorder import Recorder
+
+        if not self.auto_dispatch_capture:
+            raise RuntimeError(
+                "The current graph configuration does not support update: capture with auto_dispatch_capture=True."
+                + error_code_line(_BAD_PARAMETER)
+            )
+        steps = list(filter(_is_updatable, self._captured("update").steps))
+        changes = cpu_update_input * len(steps) if len(cpu_update_input) == 1 else cpu_update_input
+        if len(changes) != len(steps):
+            raise RuntimeError(
+                f"There are {len(steps)} operators that need to be updated, and cpu_update_input has {len(changes)} "
+                f"elements.{error_code_line(_BAD_PARAMETER)}"
+            )
+        for step, change in zip(steps, changes, strict=True):
+            # As on the card, a key that is not this call's is passed over, so that one dict can serve all.
+            for name in change.keys() & {*step.arguments, *_LENGTHS[step.op.name()]}:
+                step.arguments[name] = Recorder().describe(change[name])
+
+    def debug_dump(self, debug_path: str) -> None:
+        """A JSON list of the recorded operators, in order. The card's lists its kernels."""
+        if self._recording is None:
+            warnings.warn("Called NPUGraph::debug_dump without a preceding successful capture.", stacklevel=2)
+            return
+        tasks = [{"name": str(step.op), "args": {"Task Id": n}} for n, step in enumerate(self._recording.steps)]
+        write_file(Path(debug_path), json.dumps(tasks, indent=1))
+
+    def super_kernel_optimize(self, optimize_options: Any = None, debug_options: Any = None) -> None:
+        """On the card this fuses kernels, which changes speed and no value."""
+        for name, options in (("optimize_options", optimize_options), ("debug_options", debug_options)):
+            if not isinstance(options, dict | None):
+                raise RuntimeError(f"{name} param must be dict or None.{error_code_line(_BAD_PARAMETER)}")
+        self._captured("super_kernel_optimize")
+
+    def _captured(self, method: str) -> Recording:
+        if self._recording is None:
+            raise RuntimeError(f"Called NPUGraph::{method} without a preceding successful capture.")
+        return self._recording
+
+
+def _is_updatable(step: Step) -> bool:
+    name = step.op.name()
+    return name in _LENGTHS and not (name.endswith("_v3") and step.arguments["input_layout"] == "BNSD")
+
+
+class graph:
+    """Captures the work of a `with` block, on a side stream."""
+
+    default_capture_stream: ClassVar[torch.Stream | None] = None
+
+    def __init__(
+        self,
+        npu_graph: NPUGraph,
+        pool: Any = None,
+        stream: torch.Stream | None = None,
+        auto_dispatch_capture: bool = False,
+        capture_error_mode: str = "global",
+    ) -> None:
+        shared = graph.default_capture_stream
+        if shared is None or shared.device_index != devices.current_device():
+            shared = graph.default_capture_stream = streams.Stream()
+        self.npu_graph, self.capture_error_mode = npu_graph, capture_error_mode
+        self.pool = () if pool is None else (pool,)
+        self.capture_stream = shared if stream is None else stream
+        npu_graph.auto_dispatch_capture = auto_dispatch_capture
+
+    def __enter__(self) -> None:
+        devices.synchronize()
+        memory.empty_cache()
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(streams.stream(self.capture_stream))
+            self.npu_graph.capture_begin(next(iter(self.pool), None), self.capture_error_mode)
+            undo.callback(self.npu_graph.capture_end)
+            self._undo = undo.pop_all()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._undo.close()
+        if kind is not None:
+            self.npu_graph.reset()  # half a graph would replay without a word
