@@ -51,3 +51,15 @@ def with_fx_traces(snapshot: dict[str, Any]) -> dict[str, Any]:
         if augment := getattr(module, "_augment_memory_snapshot_stack_traces", None):
             return dict(augment(snapshot))
     raise NotImplementedError(f"augment_with_fx_traces needs a newer torch than {torch.__version__}.")
+
+
+def with_matching_dtypes(greeting: Callable[[Any], list[Any]]) -> Callable[[Any], list[Any]]:
+    """Torch 2.9's pipeline stages greet each other with an int64 that is received as a float32, and never read."""
+
+    def matching(stage: Any) -> list[Any]:
+        messages = greeting(stage)
+        for message in messages:
+            message.tensor = message.tensor.float()
+        return messages
+
+    return matching

@@ -76,7 +76,7 @@ def test_check_passes_and_then_fails_under_sabotage(pair, monkeypatch):
     sound = result_of(job)
     if sound.skipped and sound.skipped[0][1].startswith("this torch has no"):
         pytest.skip(sound.skipped[0][1])
-    assert sound.wasSuccessful() and not sound.skipped, sound.errors + sound.failures
+    assert sound.wasSuccessful() and not sound.skipped, "".join(text for _, text in sound.errors + sound.failures)
     monkeypatch.setattr(owner, name, hollow(real))
     assert not result_of(job).wasSuccessful()
 

@@ -67,7 +67,8 @@ def test_flex_attention(guarded, level):
 
 
 @pytest.mark.skipif(not hasattr(torch.compiler, "load_compiled_function"), reason="this torch has no aot_compile")
-def test_aot_compile_keeps_the_guard(guarded, level, tmp_path):
+def test_aot_compile_keeps_the_guard(guarded, level, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch._dynamo.config, "enable_aot_compile", True, raising=False)  # off in torch 2.9
     values = torch.ones(2, device="npu")
     level(1)
     torch.compile(increment, fullgraph=True).aot_compile(((values,), {})).save_compiled_function(str(tmp_path / "f"))

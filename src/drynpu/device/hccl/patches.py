@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from drynpu import compat
 from drynpu.device.hccl import functions
 from drynpu.import_hooks import when_imported
 
@@ -22,6 +23,7 @@ def apply() -> None:
     _make_hccl_the_default_of_its_groups()
     when_imported("torch.distributed.nn.functional", _differentiate_all_gather_base)
     when_imported("torch.distributed.fsdp.sharded_grad_scaler", _scale_on_the_card_by_default)
+    when_imported("torch.distributed.pipelining.stage", _let_pipeline_stages_greet)
 
 
 def add_backend_members(find_member: Callable[[Any, str], Any]) -> None:
@@ -65,3 +67,9 @@ def _scale_on_the_card_by_default(module: ModuleType) -> None:
     """As the vendor's ShardedGradScaler does. torch's defaults to cuda, and turns itself off without it."""
     initialize = module.ShardedGradScaler.__init__
     initialize.__defaults__ = tuple("npu" if value == "cuda" else value for value in initialize.__defaults__)
+
+
+def _let_pipeline_stages_greet(module: ModuleType) -> None:
+    """Ranks that disagree on a dtype are refused here, and this disagreement of torch's own does no harm."""
+    if greeting := getattr(module.PipelineStage, "_get_init_p2p_neighbors_ops", None):
+        module.PipelineStage._get_init_p2p_neighbors_ops = compat.with_matching_dtypes(greeting)
