@@ -1,6 +1,7 @@
 """Each bundled check passes on the device, and fails when the API that it checks is sabotaged."""
 
 import ast
+import gc
 import inspect
 import runpy
 import sys
@@ -45,6 +46,8 @@ def result_of(job):
     owner, method = job.test.split(".")
     result = unittest.TestResult()
     runpy.run_path(job.file)[owner](method).run(result)
+    if "checkpoint" in job.file and not result.wasSuccessful():
+        gc.collect()  # an abandoned checkpoint() pops autograd's hooks when it is collected, in whichever test runs
     return result
 
 
