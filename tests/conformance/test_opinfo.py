@@ -26,6 +26,8 @@ GAPS = dict(
     for line in Path(__file__).with_name("known_gaps.txt").read_text().splitlines()
     if not line.startswith("#")
 )
+# The card chooses between the fused and the math path by its own rules, so the CPU may take the other.
+TOLERANCES = {"nn.functional.scaled_dot_product_attention": {"atol": 1e-4, "rtol": 1e-5}}
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 HOST_ARGUMENTS = {"tensor_split"}  # its indices stay on the host, on any accelerator
 
@@ -111,7 +113,7 @@ def check(op, sample):
     if op.name in UNINITIALISED:
         return actual
     try:
-        assert_equal(actual, expected)
+        assert_equal(actual, expected, **TOLERANCES.get(op.name, {}))
     except AssertionError:
         if not draws_from_host(op, sample, "cpu"):
             raise

@@ -266,7 +266,7 @@ def functional_calls(tensor):
     world = dist.group.WORLD
     return [
         functional.all_reduce(tensor * 2, "avg", world) + 0,
-        functional.all_gather_tensor(tensor, 1, world) + 0,
+        functional.all_gather_tensor(tensor, 0, world) + 0,
         functional.reduce_scatter_tensor(tensor, "sum", 0, world) + 0,
         functional.all_to_all_single(tensor, None, None, world) + 0,
         functional.broadcast(tensor, LAST, world) + 0,
@@ -278,7 +278,7 @@ def functional_calls(tensor):
 
 def check_functional_forms(calls=functional_calls):
     stack = everyones(SIZE, 3)
-    expected = [stack.mean(0) * 2, torch.cat(list(stack), 1), stack.sum(0)[RANK, None], stack[:, RANK], stack[LAST]]
+    expected = [stack.mean(0) * 2, stack.flatten(0, 1), stack.sum(0)[RANK, None], stack[:, RANK], stack[LAST]]
     expected += [stack.amax(0) * 2 + 1, stack.flatten(0, 1) * 2 + 1, stack.sum(0)[RANK, None] * 2 + SIZE]
     for result, values in zip(calls(mine(SIZE, 3)), expected, strict=True):
         same(result, values)

@@ -1,5 +1,8 @@
 """Each kind of parallel training on two ranks equals one process on the whole batch."""
 
+import functools
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -129,7 +132,9 @@ def check_a_pipeline():
     layers = slice(2, None) if RANK else slice(2)
     stage = PipelineStage(part := mlp().npu()[layers], RANK, SIZE, torch.device("npu", RANK))
     schedule = ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
-    schedule.step(target=targets.npu()) if RANK else schedule.step(inputs.npu())
+    # torch 2.12's schedules fork CUDA's random state, whatever the device.
+    with mock.patch("torch.random.fork_rng", functools.partial(torch.random.fork_rng, device_type="npu")):
+        schedule.step(target=targets.npu()) if RANK else schedule.step(inputs.npu())
     same(part[0].weight.grad, whole[layers][0].weight.grad)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -26,9 +28,24 @@ def apply() -> None:
     when_imported("torch.distributed.pipelining.stage", _let_pipeline_stages_greet)
 
 
-def add_backend_members(find_member: Callable[[Any, str], Any]) -> None:
+def add_backend_members(names: Iterable[str], find_member: Callable[[Any, str], Any]) -> None:
     """Python sees a backend from C++ without bindings as a plain Backend. This gives it HCCL's own members."""
-    torch._C._distributed_c10d.Backend.__getattr__ = find_member  # type: ignore[attr-defined]
+    backend: Any = torch._C._distributed_c10d.Backend
+    backend.__getattr__ = find_member
+    for name in vars(backend).keys() & set(names):  # such as `options`, which later releases give every backend
+        setattr(backend, name, _OursFirst(name, find_member, vars(backend)[name]))
+
+
+@dataclass
+class _OursFirst:
+    name: str
+    find_member: Callable[[Any, str], Any]
+    torchs: Any
+
+    def __get__(self, backend: Any, owner: type | None = None) -> Any:
+        with contextlib.suppress(AttributeError):
+            return self.find_member(backend, self.name)
+        return self.torchs.__get__(backend, owner)
 
 
 def _make_hccl_the_default_of_its_groups() -> None:

@@ -64,7 +64,7 @@ def create_for_torch(group: Any, given: object) -> Any:
 @cache
 def _prepare() -> None:
     bridge.load(_issue)
-    patches.add_backend_members(_find_member)
+    patches.add_backend_members((name for name in vars(Members) if not name.startswith("__")), _find_member)
     atexit.register(_close_all, os.getpid())
 
 
