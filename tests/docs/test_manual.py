@@ -1,11 +1,15 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import shlex
+import sys
 from urllib.parse import unquote
 
+import click
 import pytest
 from markdown_it import MarkdownIt
 
+from drynpu import cli
 from helpers import DRYNPU, ROOT, run
 
 PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
@@ -26,7 +30,10 @@ def anchors(page):
 
 
 EXAMPLES = {
-    code: f"{page.stem}-{number}" for page in PAGES for number, code in enumerate(blocks(page, "python"), start=1)
+    code: f"{page.stem}-{number}"
+    for page in PAGES
+    for number, code in enumerate(blocks(page, "python"), start=1)
+    if page.name != "testing.md"
 }
 
 
@@ -35,6 +42,30 @@ def test_python_examples_run_on_the_device(code, tmp_path):
     (tmp_path / "example.py").write_text(code, encoding="utf-8")
     done = run(*DRYNPU, "run", "--devices", 2, "example.py", cwd=tmp_path, env={"HF_HUB_OFFLINE": 1})
     assert "peak memory npu:" in done.stderr
+
+
+def test_the_example_suite_passes_on_the_device(tmp_path):
+    for name, code in zip(("conftest.py", "test_it.py"), blocks(ROOT / "docs/testing.md", "python"), strict=True):
+        (tmp_path / name).write_text(code, encoding="utf-8")
+    done = run(sys.executable, "-m", "pytest", "--drynpu", "-m", "npu", cwd=tmp_path, env={"REQUIRE_NPU": 1})
+    assert "1 passed" in done.stdout and "peak memory npu:" in done.stdout
+
+
+def test_the_script_to_port_gets_the_summary_that_is_shown(tmp_path):
+    [script], [summary] = (blocks(ROOT / "docs/porting.md", language) for language in ("text", ""))
+    (tmp_path / "train.py").write_text(script, encoding="utf-8")
+    done = run(*DRYNPU, "run", "--keep-going", "train.py", cwd=tmp_path, env={"TORCH_TRANSFER_TO_NPU": 1}, status=1)
+    assert done.stderr.endswith(summary)
+
+
+def test_shell_examples_use_real_commands_and_options():
+    """They name the reader's own files, so they are parsed and not run."""
+    text = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", " ")
+    lines = [shlex.split(line, comments=True) for line in re.findall(r"^(?:\w+=\w+ )*drynpu (.*)", text, re.M)]
+    assert len(lines) > 10
+    for name, *arguments in lines:
+        command = cli.main.commands[name]
+        command.make_parser(click.Context(command, **command.context_settings)).parse_args(arguments)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
