@@ -41,6 +41,13 @@ SUBTLE = {
 }
 
 
+@pytest.fixture(autouse=True)
+def default_device_type_is_restored(monkeypatch):
+    """A check restores it through the very functions that are sabotaged."""
+    owner = torch.utils.checkpoint.DefaultDeviceType
+    monkeypatch.setattr(owner, "_default_device_type", owner._default_device_type)
+
+
 def result_of(job):
     """The file is imported anew, so that it sees the sabotage."""
     owner, method = job.test.split(".")

@@ -99,7 +99,7 @@ def test_each_replay_draws_what_eager_code_would():
     weight, own = torch.ones(64, device="npu", requires_grad=True), torch.Generator("npu")
 
     def work():
-        noisy = checkpoint(lambda: nn.functional.dropout(weight.exp()) * weight, use_reentrant=False)
+        noisy = checkpoint(lambda x: nn.functional.dropout(x.exp()) * x, weight, use_reentrant=False)
         return noisy, *torch.autograd.grad(noisy.sum(), weight), torch.rand(3, device="npu", generator=own)
 
     graph, results = captured(work)
