@@ -67,11 +67,12 @@ def test_flex_attention(guarded, level):
 
 
 @pytest.mark.skipif(not hasattr(torch.compiler, "load_compiled_function"), reason="this torch has no aot_compile")
-def test_aot_compile_keeps_the_guard(guarded, level, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "enable_aot_compile", True, raising=False)  # off in torch 2.9
+def test_aot_compile_keeps_the_guard(guarded, level, tmp_path):
     values = torch.ones(2, device="npu")
     level(1)
-    torch.compile(increment, fullgraph=True).aot_compile(((values,), {})).save_compiled_function(str(tmp_path / "f"))
+    with torch._dynamo.config.patch(enable_aot_compile=True):  # off by default in torch 2.9
+        compiled = torch.compile(increment, fullgraph=True).aot_compile(((values,), {}))
+    compiled.save_compiled_function(str(tmp_path / "f"))
     level(2)
     with open(tmp_path / "f", "rb") as file:
         loaded = torch.compiler.load_compiled_function(file)
