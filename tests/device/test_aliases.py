@@ -1,3 +1,5 @@
+import gc
+
 import torch
 
 from drynpu.device.aliases import on_card, on_host
@@ -14,6 +16,7 @@ def test_a_host_alias_shares_memory_and_leads_back():
 
 
 def test_host_memory_is_charged_once():
+    gc.collect()  # or an earlier test's garbage may be freed in the middle
     before, host = torch.npu.memory_allocated(), torch.ones(120)
     whole, part = on_card([host, host[60:]], 0)
     part.zero_()

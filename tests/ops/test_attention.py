@@ -1,5 +1,6 @@
 """npu_fusion_attention against whole-matrix attention, with masks written out element by element."""
 
+import gc
 import itertools
 
 import pytest
@@ -236,6 +237,7 @@ def test_memory_is_linear_in_the_length(triangle, monkeypatch):
 
     def peak(length):
         x = torch.randn(1, length, 8).npu().requires_grad_()
+        gc.collect()  # or an earlier test's garbage may be freed in the middle
         torch.npu.reset_peak_memory_stats()
         before = torch.npu.memory_allocated()
         torch_npu.npu_fusion_attention(x, x, x, 1, "BSH", atten_mask=triangle, sparse_mode=3)[0].sum().backward()

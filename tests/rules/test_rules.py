@@ -1,3 +1,4 @@
+import gc
 import re
 
 import pytest
@@ -136,6 +137,7 @@ def test_only_a_conversion_that_names_no_device_is_downcast(compiled):
 def test_attention_takes_the_cards_memory(width, options, builds_scores):
     query = on_npu(1, 4, 512, width)
     options = {name: value.npu() if torch.is_tensor(value) else value for name, value in options.items()}
+    gc.collect()  # or an earlier test's garbage may be freed in the middle
     torch.npu.reset_peak_memory_stats()
     before = torch.npu.memory_allocated()
     result = F.scaled_dot_product_attention(query, query, query, **options)
