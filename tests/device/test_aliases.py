@@ -16,6 +16,7 @@ def test_a_host_alias_shares_memory_and_leads_back():
 
 
 def test_host_memory_is_charged_once():
+    torch.npu.init()  # the statistics read 0 until then
     gc.collect()  # or an earlier test's garbage may be freed in the middle
     before, host = torch.npu.memory_allocated(), torch.ones(120)
     whole, part = on_card([host, host[60:]], 0)
