@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from drynpu.ascend.dtypes import DTYPE_CONSTANTS
-from drynpu.ascend.operators import SCHEMAS
+from drynpu.ascend.operators import SCHEMAS, Schema
 from drynpu.ascend.other_chips import OTHER_CHIPS
 from drynpu.device import missing
 from drynpu.device.ops.formats import get_npu_format
@@ -30,21 +30,26 @@ def _kernels(overload: str) -> Any:
     return Kernels(OPERATORS[overload])
 
 
-def _kernel(overload: str, role: str) -> Callable[..., Any]:
-    return untraced(lambda *args, **kwargs: getattr(_kernels(overload), role)(*args, **kwargs))
+def define(schema: Schema, kernels_of: Callable[[str], Any]) -> None:
+    """`kernels_of` is not asked until the operator is first called."""
+    overload = schema.overload
+
+    def kernel(role: str) -> Callable[..., Any]:
+        return untraced(lambda *args, **kwargs: getattr(kernels_of(overload), role)(*args, **kwargs))
+
+    _library.define(schema.text, tags=[torch.Tag.nondeterministic_seeded] if schema.kind == "random" else [])
+    if schema.kind == "composite":
+        _library.impl(overload, kernel("composite"), "CompositeImplicitAutograd")
+        return
+    _library.impl(overload, kernel("device"), "PrivateUse1")
+    _library.impl(overload, kernel("autograd"), "Autograd", with_keyset=True)
+    torch.library.register_fake(f"npu::{overload}", kernel("fake"), lib=_library)
 
 
 def register() -> None:
     """Called at boot."""
     for schema in SCHEMAS:
-        overload = schema.overload
-        _library.define(schema.text, tags=[torch.Tag.nondeterministic_seeded] if schema.kind == "random" else [])
-        if schema.kind == "composite":
-            _library.impl(overload, _kernel(overload, "composite"), "CompositeImplicitAutograd")
-            continue
-        _library.impl(overload, _kernel(overload, "device"), "PrivateUse1")
-        _library.impl(overload, _kernel(overload, "autograd"), "Autograd", with_keyset=True)
-        torch.library.register_fake(f"npu::{overload}", _kernel(overload, "fake"), lib=_library)
+        define(schema, _kernels)
 
 
 def exports() -> dict[str, Any]:
