@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from drynpu.device.runtime.borrowed import tensor_on
+
 
 class Buffer:
     """A storage. One that the capture made is held weakly: if the program lets it go, it is only scratch space."""
@@ -83,7 +85,7 @@ class Memory:
     def tensor(self, view: View) -> Tensor:
         if (storage := self._find(view.buffer)) is None:
             storage = self._scratch[view.buffer] = UntypedStorage(0, device=view.buffer.device)  # set_ grows it
-        tensor = torch.empty(0, dtype=view.dtype, device=storage.device).set_(storage, *view.geometry)
+        tensor = tensor_on(storage, view.dtype, *view.geometry)
         torch._C._set_conj(tensor, view.is_conj)
         torch._C._set_neg(tensor, view.is_neg)
         return tensor

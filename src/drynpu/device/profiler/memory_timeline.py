@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gzip
 import json
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from torch.profiler._memory_profiler import _CATEGORY_TO_COLORS, MemoryProfile, MemoryProfileTimeline
 
 from drynpu.device.profiler.messages import HOST_TIME
-from drynpu.files import write_file
+from drynpu.files import write_file, write_whole
 
 # torch's own page needs matplotlib, and takes its peak from CUDA.
 _PAGE = """<!doctype html>
@@ -39,11 +38,10 @@ def write_memory_timeline(torch_results: Any, path: Path, device: str) -> None:
         is_raw = path.name.endswith("raw.json.gz")
         (timeline.export_memory_timeline_raw if is_raw else timeline.export_memory_timeline)(scratch, device)
         text = scratch.read_text(encoding="utf-8")
-        if path.suffix == ".gz":
-            scratch.write_bytes(gzip.compress(text.encode()))
-            os.replace(scratch, path)
-        else:
-            write_file(path, _page(device, *json.loads(text)) if path.suffix == ".html" else text)
+    if path.suffix == ".gz":
+        write_whole(path, gzip.compress(text.encode()))
+    else:
+        write_file(path, _page(device, *json.loads(text)) if path.suffix == ".html" else text)
 
 
 def _page(device: str, times: list[int], sizes: list[list[int]]) -> str:
