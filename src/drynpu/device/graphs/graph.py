@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 
 from drynpu.device.graphs.state import capture
-from drynpu.device.rules.enforce import error_code_line
+from drynpu.device.rules.enforce import BAD_PARAMETER, NOT_SUPPORTED, error_code_line
 from drynpu.device.runtime import devices, memory, pools, streams
 from drynpu.files import write_file
 
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from drynpu.device.graphs.steps import Recording, Step
 
 _ERROR_MODES = ("global", "thread_local", "relaxed")
-_BAD_PARAMETER = "ERR00001 PTA invalid parameter"
-_NOT_SUPPORTED = "ERR00007 PTA feature not supported"
 _LENGTHS = {
     "npu::npu_fused_infer_attention_score": ("actual_seq_lengths", "actual_seq_lengths_kv"),
     "npu::npu_fusion_attention_v3": ("actual_seq_qlen", "actual_seq_kvlen"),
@@ -54,7 +52,7 @@ class NPUGraph:
         if os.environ.get("TASK_QUEUE_ENABLE", "").strip() == "2" and os.environ.get("ASCEND_LAUNCH_BLOCKING") != "1":
             raise RuntimeError(
                 "Do not support TASK_QUEUE_ENABLE = 2 during NPU graph capture: set it to 1 or 0."
-                + error_code_line(_NOT_SUPPORTED)
+                + error_code_line(NOT_SUPPORTED)
             )
         if self._recording:
             raise RuntimeError("This NPUGraph instance already owns a captured graph. Make another, or call reset().")
@@ -77,7 +75,7 @@ class NPUGraph:
     def replay(self) -> None:
         recording = self._captured("replay")
         if capture.recorder is not None:
-            raise RuntimeError(f"Cannot prepare for replay during capturing stage.{error_code_line(_NOT_SUPPORTED)}")
+            raise RuntimeError(f"Cannot prepare for replay during capturing stage.{error_code_line(NOT_SUPPORTED)}")
         with devices.device(self._stream.device):
             recording.replay()
 
@@ -102,14 +100,14 @@ class NPUGraph:
         if not self.auto_dispatch_capture:
             raise RuntimeError(
                 "The current graph configuration does not support update: capture with auto_dispatch_capture=True."
-                + error_code_line(_BAD_PARAMETER)
+                + error_code_line(BAD_PARAMETER)
             )
         steps = list(filter(_is_updatable, self._captured("update").steps))
         changes = cpu_update_input * len(steps) if len(cpu_update_input) == 1 else cpu_update_input
         if len(changes) != len(steps):
             raise RuntimeError(
                 f"There are {len(steps)} operators that need to be updated, and cpu_update_input has {len(changes)} "
-                f"elements.{error_code_line(_BAD_PARAMETER)}"
+                f"elements.{error_code_line(BAD_PARAMETER)}"
             )
         for step, change in zip(steps, changes, strict=True):
             # As on the card, a key that is not this call's is passed over, so that one dict can serve all.
@@ -128,7 +126,7 @@ class NPUGraph:
         """On the card this fuses kernels, which changes speed and no value."""
         for name, options in (("optimize_options", optimize_options), ("debug_options", debug_options)):
             if not isinstance(options, dict | None):
-                raise RuntimeError(f"{name} param must be dict or None.{error_code_line(_BAD_PARAMETER)}")
+                raise RuntimeError(f"{name} param must be dict or None.{error_code_line(BAD_PARAMETER)}")
         self._captured("super_kernel_optimize")
 
     def _captured(self, method: str) -> Recording:

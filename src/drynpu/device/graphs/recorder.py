@@ -16,7 +16,7 @@ from drynpu.device.graphs import syncs
 from drynpu.device.graphs.buffers import Buffers
 from drynpu.device.graphs.state import refuse_sync
 from drynpu.device.graphs.steps import Generator, HostFunction, Recording, Step, call, convert, leaves
-from drynpu.device.rules.enforce import error_code_line
+from drynpu.device.rules.enforce import NOT_SUPPORTED, error_code_line
 from drynpu.device.runtime.random import _get_generator
 
 _Key = torch._C.DispatchKey
@@ -85,15 +85,15 @@ class Recorder(TorchDispatchMode):
             )
         if (source := syncs.transfer(name, arguments)) is not None and arguments.get("non_blocking"):
             self.buffers.view(source)  # read at each replay
-        written = [] if torch.Tag.inplace_view in op.tags else list(_written(op, arguments))
-        for tensor in written:
+        written = {} if torch.Tag.inplace_view in op.tags else {id(each): each for each in _written(op, arguments)}
+        for tensor in written.values():
             self.buffers.before_writing(tensor)
         described = {key: self.describe(value) for key, value in arguments.items()}
         generator = arguments.get("generator") or _get_generator(device)
         start, offset = self._start_of(generator), generator.get_offset()
         result = _run_for_shapes(op, arguments, written)
         for key, value in arguments.items():
-            if any(leaf is tensor for leaf in leaves(value) for tensor in written):
+            if any(id(leaf) in written for leaf in leaves(value)):
                 described[key] = self.describe(value)  # an out= tensor may have been resized
         results = {
             position: self.buffers.view(tensor, is_own=True)
@@ -134,7 +134,7 @@ class Recorder(TorchDispatchMode):
         if reseeded:
             raise RuntimeError(
                 "NPUGeneratorImpl::set_current_seed can be called during stream capture only if new seed is the "
-                f"same as the original seed.{error_code_line('ERR00007 PTA feature not supported')}"
+                f"same as the original seed.{error_code_line(NOT_SUPPORTED)}"
             )
 
 
@@ -167,7 +167,7 @@ def _written(op: Any, arguments: dict[str, Any]) -> Iterator[Tensor]:
             yield from (leaf for leaf in leaves(arguments.get(argument.name)) if isinstance(leaf, Tensor))
 
 
-def _run_for_shapes(op: Any, arguments: dict[str, Any], written: list[Tensor]) -> Any:
+def _run_for_shapes(op: Any, arguments: dict[str, Any], written: dict[int, Tensor]) -> Any:
     """Buffers may hold anything during a capture, so a kernel that objects to their values gets harmless ones."""
     try:
         return op(**arguments)
@@ -176,7 +176,7 @@ def _run_for_shapes(op: Any, arguments: dict[str, Any], written: list[Tensor]) -
             raise
 
         def harmless(tensor: Tensor) -> Tensor:
-            if tensor.is_cpu or any(tensor is target for target in written):
+            if tensor.is_cpu or id(tensor) in written:
                 return tensor
             return torch.full_like(tensor, int(tensor.is_floating_point()))
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from drynpu.device.graphs.state import capture
-from drynpu.device.rules.enforce import error_code_line
+from drynpu.device.rules.enforce import BAD_PARAMETER, error_code_line
 
 if TYPE_CHECKING:
     from drynpu.device.graphs.steps import TaskGroup
@@ -59,5 +59,4 @@ def super_kernel_scope_end(scope_name: str | None = None) -> None:
 
 def _check_scope_name(name: str | None) -> None:
     if name is not None and not name.strip():
-        code = error_code_line("ERR00001 PTA invalid parameter")
-        raise RuntimeError(f"scope_name should be None or a non-empty string.{code}")
+        raise RuntimeError(f"scope_name should be None or a non-empty string.{error_code_line(BAD_PARAMETER)}")

@@ -17,6 +17,9 @@ from drynpu.findings.locate import Place, users_line
 from drynpu.findings.policy import Policy
 from drynpu.findings.record import recorder
 
+BAD_PARAMETER = "ERR00001 PTA invalid parameter"
+NOT_SUPPORTED = "ERR00007 PTA feature not supported"
+
 
 @cache
 def policy() -> Policy:
