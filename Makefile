@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-models lint bench
+.PHONY: demo test sweeps test-models lint bench
 
 demo: $(VENV)/.ready
 	$(BIN)/drynpu run examples/finetune.py
@@ -12,6 +12,10 @@ demo: $(VENV)/.ready
 test: $(VENV)/.ready
 	$(BIN)/drynpu doctor
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# The sweeps whole, and the tests that are too slow for every commit.
+sweeps: $(VENV)/.ready
+	TEST_SWEEPS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'sweep or slow'
 
 # The tests that can use pretrained models, with them.
 test-models: $(VENV)/.ready

@@ -3,6 +3,7 @@ from hypothesis import settings
 
 import drynpu
 from helpers import PLAIN_ENVIRONMENT  # noqa: F401  (read before activation changes it)
+from sweeps import WHOLE
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -10,6 +11,12 @@ settings.load_profile("quick")
 
 def pytest_configure():
     drynpu.activate(chip="910B3", devices=2, memory="62420MiB")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not WHOLE:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(autouse=True)
