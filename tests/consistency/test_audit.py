@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from drynpu.consistency.audit import index
+from drynpu.consistency.audit import index, reading
 from drynpu.consistency.audit.coverage import Suite
 from drynpu.errors import DrynpuError
 
@@ -246,7 +246,7 @@ def test_files_that_cannot_be_read_are_counted_and_skipped(report_of, write_file
         "test_syntax.py": "def test_it(:",
         "test_binary.py": b"\0\xff\xff",
         "test_deep.py": "x = " + "1 + " * 50_000 + "1",
-        "test_huge.py": b"#" * (index.MAX_FILE_SIZE + 1),
+        "test_huge.py": b"#" * (reading.MAX_FILE_SIZE + 1),
     }
     write_files(tmp_path, files)
     (tmp_path / "test_link.py").symlink_to("nowhere")
@@ -269,8 +269,10 @@ def test_the_cache_follows_edits_and_survives_damage(library, write_files, tmp_p
     monkeypatch.setenv("DRYNPU_CACHE_DIR", str(tmp_path / "cache"))
     test = "import torch\ndef test_it(): assert torch.{}(1)"
     folder = write_files(tmp_path / "suite", {"test_a.py": test.format("sinh"), "test_b.py": test.format("cosh")})
-    scanned, scan = [], index.scan
-    monkeypatch.setattr(index, "scan", lambda *job: (job[1] == "suite" and scanned.append(job[2])) or scan(*job))
+    scanned, scan = [], index.scan_in_children
+    monkeypatch.setattr(
+        index, "scan_in_children", lambda files, size: scanned.extend(name for *_, name in files) or scan(files, size)
+    )
 
     def direct():
         scanned.clear()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -26,7 +27,7 @@ from drynpu.consistency.audit.facts import (
 from drynpu.consistency.audit.index import Index, Progress
 from drynpu.consistency.audit.library import Library
 from drynpu.consistency.audit.matching import Match, Target, spells, words
-from drynpu.consistency.audit.resolve import Resolver, Thing
+from drynpu.consistency.audit.resolve import MAX_STEPS, Resolver, Thing, TooIntricate
 from drynpu.errors import DrynpuError
 
 _LARGE_SUITE = 100  # files
@@ -103,8 +104,26 @@ class Suite:
         self._library = library
         self._resolver = Resolver(library.index, self.index)
         self._lines: dict[str, list[bytes]] = {}
+        self._steps: Counter[str] = Counter()  # by file, for the API in hand
+
+    @contextmanager
+    def _within_limits(self, file: str) -> Iterator[None]:
+        """A file whose names are too hard to follow is skipped from here on."""
+        self._resolver.steps_left = MAX_STEPS - self._steps[file]
+        try:
+            yield
+        except (TooIntricate, RecursionError) as error:
+            self.skipped[file] = str(error) if isinstance(error, TooIntricate) else "nested too deeply"
+        else:
+            self._steps[file] = MAX_STEPS - int(self._resolver.steps_left)
+        finally:
+            self._resolver.steps_left = float("inf")
+
+    def _uses(self, name: str) -> Iterator[tuple[str, Use]]:
+        return ((file, use) for file, use in self.index.uses(name) if file not in self.skipped)
 
     def coverage(self, api: str) -> Coverage:
+        self._steps.clear()
         found: list[Evidence] = []
         targets = self._library.targets(api, self._resolver)
         for target in targets:
@@ -129,12 +148,13 @@ class Suite:
             )
 
         best: dict[tuple[str, str], Evidence] = {}
-        for evidence in sorted(found, key=rank):
+        for evidence in sorted((one for one in found if one.file not in self.skipped), key=rank):
             best.setdefault((evidence.file, evidence.test), evidence)
         return Coverage([e for e in best.values() if e.certain], [e for e in best.values() if not e.certain])
 
     def direct_tests(self, api: str) -> list[Evidence]:
         """The tests that name the API and assert on it, without the slower searches for indirect ones."""
+        self._steps.clear()
         found = [e for target in self._library.targets(api, self._resolver) for e in self._in_suite(target, _Trail())]
         return list({(e.file, e.test): e for e in found if e.direct and e.certain}.values())
 
@@ -157,27 +177,30 @@ class Suite:
         text = "".join(character if character.isprintable() else " " for character in text)
         return text if len(text) <= 240 else text[:237] + "..."
 
-    def _in_suite(self, api: Target, start: _Trail) -> Iterator[Evidence]:
+    def _in_suite(self, api: Target, start: _Trail) -> list[Evidence]:
+        found = []
         queue = deque([(api, start)])
         seen: set[tuple[Thing, bool, bool, bool]] = set()
         while queue:
             target, trail = queue.popleft()
-            for file, use in [row for name in target.names for row in self.index.uses(name)]:
-                match = target.match(use)
-                if match is Match.NO or (match is Match.MAYBE and target is not api):
-                    continue
-                onward = replace(trail, certain=trail.certain and match is Match.YES)
-                if trail.flows and not trail.assertion_at:
-                    onward = replace(onward, assertion_at=self._assertion(file, use))
-                if is_test(use.scope) or use.scope.rpartition(".")[2] in _FIXTURES:
-                    yield self._judge(file, use, onward, api.name, may_be_direct=start.flows)
-                elif len(trail.via) < len(start.via) + _MAX_HELPER_DEPTH and len(seen) < _MAX_HELPERS:
-                    helper = self._scope(module_id(SUITE, file), use.scope)
-                    flows = trail.flows and use.role == RETURNED
-                    key = helper.thing, flows, bool(onward.assertion_at), onward.certain
-                    if key not in seen:
-                        seen.add(key)
-                        queue.append((helper, replace(onward, via=(use.scope, *trail.via), flows=flows)))
+            for file, use in (row for name in target.names for row in self._uses(name)):
+                with self._within_limits(file):
+                    match = target.match(use)
+                    if match is Match.NO or (match is Match.MAYBE and target is not api):
+                        continue
+                    onward = replace(trail, certain=trail.certain and match is Match.YES)
+                    if trail.flows and not trail.assertion_at:
+                        onward = replace(onward, assertion_at=self._assertion(file, use))
+                    if is_test(use.scope) or use.scope.rpartition(".")[2] in _FIXTURES:
+                        found.append(self._judge(file, use, onward, api.name, may_be_direct=start.flows))
+                    elif len(trail.via) < len(start.via) + _MAX_HELPER_DEPTH and len(seen) < _MAX_HELPERS:
+                        helper = self._scope(module_id(SUITE, file), use.scope)
+                        flows = trail.flows and use.role == RETURNED
+                        key = helper.thing, flows, bool(onward.assertion_at), onward.certain
+                        if key not in seen:
+                            seen.add(key)
+                            queue.append((helper, replace(onward, via=(use.scope, *trail.via), flows=flows)))
+        return found
 
     def _judge(self, file: str, use: Use, trail: _Trail, name: str, may_be_direct: bool) -> Evidence:
         test = use.scope if is_test(use.scope) else ""
@@ -205,6 +228,7 @@ class Suite:
                 return nearest
             for helper in helpers:
                 symbol = self._resolver.symbol(helper)
+                self._resolver.step(len(symbol.parameters) if symbol else 0)
                 for position, (name, lines, onward) in enumerate(symbol.parameters if symbol else ()):
                     if place in (position, name):
                         if lines:
@@ -231,9 +255,10 @@ class Suite:
         doubtful = [evidence for evidence in found if not evidence.certain]
         tests = {(evidence.file, evidence.test) for evidence in doubtful}
         given_to: dict[tuple[str, str], set[str]] = {}
-        for file, use in self.index.uses(owner.name):
-            if (file, use.scope) in tests and owner.match(use) is Match.YES:
-                given_to.setdefault((file, use.scope), set()).update(last_step(path) for path, _ in use.handovers)
+        for file, use in self._uses(owner.name):
+            with self._within_limits(file):
+                if (file, use.scope) in tests and owner.match(use) is Match.YES:
+                    given_to.setdefault((file, use.scope), set()).update(last_step(path) for path, _ in use.handovers)
         for one in doubtful:
             helpers = given_to.get((one.file, one.test))
             if helpers and one.via and last_step(one.via[0]) in helpers:  # the helper's argument is an instance

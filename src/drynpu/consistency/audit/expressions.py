@@ -72,6 +72,11 @@ def span(node: ast.stmt | ast.expr) -> Span:
     return node.lineno, node.end_lineno or node.lineno
 
 
+def _concatenated(starts: list[str], endings: list[str]) -> list[str]:
+    """Those that are short enough to be names."""
+    return [start + ending for start in starts for ending in endings if len(start) + len(ending) <= 81][:48]
+
+
 def callee_name(node: ast.expr) -> str:
     if type(node) is ast.Call:
         node = node.func
@@ -186,7 +191,7 @@ class Expressions:
                 endings = texts(parts[-1])
             else:
                 endings = [str(getattr(part, "value", ""))]
-            results = [start + ending for start in results for ending in endings][:48]
+            results = _concatenated(results, endings)
         paths = tuple([TEXT + text for text in results if _NAME_LIKE(text)])
         return Value(paths or (PLAIN,), joined([part.mentions for part in parts]))
 
@@ -235,7 +240,7 @@ class Expressions:
         if left.paths[0][0] == MANY:
             return either([left, right])
         if type(node.op) is ast.Add and (starts := texts(left)) and (endings := texts(right)):
-            return Value(tuple([TEXT + start + ending for start in starts for ending in endings][:48]))
+            return Value(tuple([TEXT + text for text in _concatenated(starts, endings)]) or (PLAIN,))
         # A difference or a ratio is how tests measure an error.
         kept = compared([left, right]) if type(node.op) in (ast.Sub, ast.Div) else ()
         kept = tuple([mention for mention in kept if not mention.is_scaffolding])

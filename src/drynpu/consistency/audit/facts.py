@@ -25,6 +25,7 @@ ENTER = "<>"
 
 SUITE = "suite"
 TOP_LEVEL = "<module>"
+MAX_NESTING = 100  # of folders, base classes, imports and aliases
 
 # What a scope does with a name, weakest first.
 USED, RETURNED, ASSERTED, TABLE = range(4)

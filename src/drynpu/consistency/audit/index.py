@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import gc
 import hashlib
 import marshal
-import multiprocessing
 import os
 import sqlite3
-import stat
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from drynpu.cache import cache_folder, why_unwritable
-from drynpu.consistency.audit.facts import Facts, Symbol, Use, module_id
-from drynpu.consistency.audit.scan import scan
+from drynpu.consistency.audit.facts import MAX_NESTING, SUITE, Symbol, Use, module_id
+from drynpu.consistency.audit.reading import Scanned, scan_here, scan_in_children
 from drynpu.errors import DrynpuError
 
-MAX_FILE_SIZE = 8 * 2**20
-_PARALLEL_FROM = 2 * 2**20  # bytes of source; below it, starting processes costs more than it saves
-_MAX_PROCESSES = 4
+_PARALLEL_FROM = 2 * 2**20  # bytes of torch's source; below it, starting processes costs more than it saves
 _SCHEMA = """
 create table if not exists files (file text primary key, stamp text, problem text, tests int, symbols blob);
 create table if not exists uses (name text, file text, uses blob);
@@ -34,50 +27,10 @@ create index if not exists uses_by_file on uses (file);
 Progress = Callable[[int, int], None]  # files done, and in all
 
 
-class _Scanned(NamedTuple):
-    problem: str
-    tests: int
-    symbols: bytes
-    uses: list[tuple[str, bytes]]
-
-
-def _read(path: str, root: str, file: str) -> Facts:
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise ValueError("not a regular file")
-    if status.st_size > MAX_FILE_SIZE:
-        raise ValueError(f"larger than {MAX_FILE_SIZE // 2**20} MiB")
-    source = Path(path).read_bytes()
-    try:
-        source.decode()
-    except UnicodeDecodeError:
-        if b"coding" not in source[:200]:  # saved by a Windows editor
-            return scan(source.decode("utf-16" if source[:2] in (b"\xff\xfe", b"\xfe\xff") else "gb18030"), root, file)
-    return scan(source, root, file)
-
-
-def _scan_file(job: tuple[str, str, str]) -> _Scanned:
-    # A syntax tree has no cycles, and collecting while one grows takes a third of the time.
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        facts, problem = _read(*job), ""
-    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        facts = Facts({}, [], {}, 0)
-        too_deep = isinstance(error, RecursionError | MemoryError)
-        problem = "nested too deeply" if too_deep else getattr(error, "strerror", None) or str(error)
-    finally:
-        if was_enabled:
-            gc.enable()
-    symbols = marshal.dumps(({name: tuple(symbol) for name, symbol in facts.symbols.items()}, facts.stars))
-    uses = [(name, marshal.dumps([tuple(use) for use in uses])) for name, uses in facts.uses.items()]
-    return _Scanned(problem, facts.tests, symbols, uses)
-
-
 @cache
 def _scanner_version() -> bytes:
-    sources = [Path(__file__).with_name(f"{name}.py") for name in ("facts", "values", "expressions", "scan", "index")]
-    return b"".join(source.read_bytes() for source in sources)
+    modules = "facts", "values", "expressions", "scan", "reading", "index"
+    return b"".join(Path(__file__).with_name(f"{name}.py").read_bytes() for name in modules)
 
 
 def _connect(folder: Path, root: str) -> sqlite3.Connection:
@@ -85,7 +38,7 @@ def _connect(folder: Path, root: str) -> sqlite3.Connection:
     key, version = (hashlib.sha256(part).hexdigest()[:16] for part in parts)
     place = cache_folder() / "audit" / f"{key}-{version}.sqlite"
     if not why_unwritable(place.parent):
-        for outdated in set(place.parent.glob(f"{key}-*.sqlite")) - {place}:
+        for outdated in set(place.parent.glob(f"{key}-{'[0-9a-f]' * 16}.sqlite")) - {place}:
             outdated.unlink(missing_ok=True)
         for _ in range(2):
             try:
@@ -129,6 +82,10 @@ class Index:
                 folders.clear()
                 continue
             seen.add(real)
+            if len(Path(parent).relative_to(self.folder).parts) > MAX_NESTING:
+                self.unlisted[os.path.relpath(parent, self.folder)] = f"more than {MAX_NESTING} folders deep"
+                folders.clear()
+                continue
             ignored = ("__pycache__", "site-packages", "include") if self.root == "torch" else ("site-packages",)
             folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in ignored)
             prefix = Path(parent).relative_to(self.folder).as_posix() + "/"
@@ -155,18 +112,19 @@ class Index:
         if not stale:
             return 0
         jobs = [(os.path.join(self.folder, file), self.root, file) for file in stale]
-        scanned = _scan_all(jobs, sum(stamps[file][1] for file in stale))
+        size = sum(stamps[file][1] for file in stale)
+        scanned = scan_in_children(jobs, size) if self.root == SUITE or size > _PARALLEL_FROM else map(scan_here, jobs)
         try:
             with self._database:
                 for done, (file, result) in enumerate(zip(stale, scanned, strict=True), 1):
-                    self._store(file, stamps[file][0], result)
+                    self._store(file, stamps[file][0] if result.is_final else "again", result)
                     if progress:
                         progress(done, len(stale))
         except sqlite3.Error as error:
             raise DrynpuError(f"cannot write the index in {cache_folder()}: {error}. Set DRYNPU_CACHE_DIR.") from None
         return len(stale)
 
-    def _store(self, file: str, stamp: str, result: _Scanned) -> None:
+    def _store(self, file: str, stamp: str, result: Scanned) -> None:
         self._database.execute("delete from uses where file = ?", (file,))
         self._database.execute("replace into files values (?, ?, ?, ?, ?)", (file, stamp, *result[:3]))
         self._database.executemany("insert into uses values (?, ?, ?)", [(n, file, uses) for n, uses in result.uses])
@@ -206,12 +164,3 @@ class Index:
         wanted = self._fresh if files is None else set(files)
         rows = self._database.execute("select file, uses from uses where name = ? order by file", (name,))
         return [(file, Use(*use)) for file, blob in rows if file in wanted for use in marshal.loads(blob)]
-
-
-def _scan_all(jobs: list[tuple[str, str, str]], size: int) -> Iterator[_Scanned]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if size < _PARALLEL_FROM or cores < 2 or len(jobs) < 8:
-        yield from map(_scan_file, jobs)
-        return
-    with ProcessPoolExecutor(min(cores, _MAX_PROCESSES), multiprocessing.get_context("spawn")) as pool:
-        yield from pool.map(_scan_file, jobs, chunksize=4)

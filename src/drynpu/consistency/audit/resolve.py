@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from drynpu.consistency.audit.facts import (
     CALL,
@@ -11,6 +13,7 @@ from drynpu.consistency.audit.facts import (
     IMPORT,
     ITEM,
     MANY,
+    MAX_NESTING,
     MODULE,
     PLAIN,
     SUITE,
@@ -20,7 +23,12 @@ from drynpu.consistency.audit.facts import (
 )
 from drynpu.consistency.audit.index import Index
 
-_MAX_DEPTH = 120
+MAX_STEPS = 2_000_000  # for one file and one API; a file of PyTorch's suite takes up to 140,000
+_Key = TypeVar("_Key")
+
+
+class TooIntricate(Exception):
+    """A name is past the limits of what is followed. The message says which."""
 
 
 class Thing(NamedTuple):
@@ -48,6 +56,34 @@ class Resolver:
         self._things: dict[str, Things] = {}
         self._lineages: dict[Thing, Things] = {}
         self._depth = 0
+        self.steps_left = float("inf")  # a caller may set a budget
+
+    def step(self, count: int = 1) -> None:
+        self.steps_left -= count
+        if self.steps_left < 0:
+            raise TooIntricate(f"its names take more than {MAX_STEPS:,} steps to follow")
+
+    def _remembered(
+        self, known: dict[_Key, Things], key: _Key, meanwhile: Things, find: Callable[[], Things]
+    ) -> Things:
+        self.step()
+        if key not in known:
+            known[key] = meanwhile  # ends cycles
+            try:
+                known[key] = self._nested(find)
+            except (TooIntricate, RecursionError):
+                del known[key]
+                raise
+        return known[key]
+
+    def _nested(self, find: Callable[[], Things]) -> Things:
+        if self._depth >= MAX_NESTING:
+            raise TooIntricate(f"a chain of more than {MAX_NESTING} base classes, imports or aliases")
+        self._depth += 1
+        try:
+            return find()
+        finally:
+            self._depth -= 1
 
     def index_of(self, module: str) -> Index:
         return self.suite if self.suite and module.startswith(SUITE) else self.torch
@@ -60,14 +96,10 @@ class Resolver:
         return self.things(MODULE + dotted if dotted.partition(".")[0] == "torch" else f"{IMPORT}{SUITE}|{dotted}")
 
     def things(self, path: str) -> Things:
-        if path not in self._things:
-            if self._depth > _MAX_DEPTH:
-                return ()
-            self._things[path] = ()  # ends cycles
-            self._depth += 1
-            self._things[path] = self._resolve(path)
-            self._depth -= 1
-        return self._things[path]
+        if path not in self._things and path[0] != MANY:
+            for end in [n for n, character in enumerate(path) if character == "."]:  # so that its length is no depth
+                self._remembered(self._things, path[:end], (), partial(self._resolve, path[:end]))
+        return self._remembered(self._things, path, (), partial(self._resolve, path))
 
     def objects(self, path: str) -> Things:
         """As `things`, with each variable and property replaced by what it holds."""
@@ -76,14 +108,16 @@ class Resolver:
     def lineage(self, cls: Thing) -> Things:
         """A class, then its bases."""
         cls = cls._replace(kind="class")
-        if cls not in self._lineages:
-            self._lineages[cls] = (cls,)
-            symbol = self.symbol(cls)
-            bases = [base for path in (symbol.paths if symbol else ()) for base in self.things(path)]
-            inherited = [older for base in bases if base.kind == "class" for older in self.lineage(base)]
-            # A shared base comes after all that derive from it.
-            self._lineages[cls] = (cls, *reversed(dict.fromkeys(reversed(inherited))))
-        return self._lineages[cls]
+        found = self._remembered(self._lineages, cls, (cls,), partial(self._ancestry, cls))
+        self.step(len(found))
+        return found
+
+    def _ancestry(self, cls: Thing) -> Things:
+        symbol = self.symbol(cls)
+        bases = [base for path in (symbol.paths if symbol else ()) for base in self.things(path)]
+        inherited = [older for base in bases if base.kind == "class" for older in self.lineage(base)]
+        # A shared base comes after all that derive from it.
+        return (cls, *reversed(dict.fromkeys(reversed(inherited))))
 
     def member(self, owner: Thing, name: str) -> Things:
         if owner.kind == "module":
@@ -166,12 +200,13 @@ class Resolver:
         for star in reversed(self.index_of(module).symbols(module)[1]):
             for source in self.things(star):
                 is_new = source.kind == "module" and source.module not in seen
-                if is_new and (found := self._in_module(source.module, name, seen)):
+                if is_new and (found := self._nested(partial(self._in_module, source.module, name, seen))):
                     return found
         return ()
 
     def _contents(self, things: Things, depth: int = 0) -> Things:
         found: list[Thing] = []
+        self.step(len(things))
         for thing in things:
             if thing.kind != "value":
                 found.append(thing)

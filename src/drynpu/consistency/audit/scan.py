@@ -201,7 +201,7 @@ class _Scanner(Expressions):
         if not self.in_function and isinstance(source, ast.List | ast.Tuple) and len(value.mentions) >= 400:
             # A long table, such as op_db, is kept whole.
             entries = self.values(source.elts)
-            value = Value(value.paths, tuple([mention for entry in entries for mention in entry.mentions]))
+            value = Value(value.paths, tuple({mention: None for entry in entries for mention in entry.mentions}))
         for target in node.targets:
             self._store(target, value, isinstance(source, ast.Name | ast.Attribute))
 
