@@ -84,6 +84,8 @@ def _begin(command: str, options: dict[str, Any]) -> Inquiry:
         raise DrynpuError("--trace runs the tests of a suite. Give --tests DIR.")
     if options["output"] and options["output"].is_dir():
         raise DrynpuError(f"--output: {options['output']} is a folder. Name a file.")
+    if options["output"]:
+        _protect_inputs(options["output"], options)
     environment = _environments(options)[0]
     inquiry = Inquiry(command, names)
     if options.get("docs"):
@@ -95,6 +97,14 @@ def _begin(command: str, options: dict[str, Any]) -> Inquiry:
     if not names:
         inquiry.take_bundled_apis()
     return inquiry
+
+
+def _protect_inputs(output: Path, options: dict[str, Any]) -> None:
+    from drynpu.files import refuse_overwriting
+
+    refuse_overwriting(output, [*options["lists"], *(one.python for one in _environments(options))])
+    for name, suffix in (("tests", ".py"), ("emit_test", ".py"), ("docs", ".md")):
+        refuse_overwriting(output, filter(None, [options.get(name)]), [suffix])
 
 
 def _environments(options: dict[str, Any]) -> list[Environment]:
@@ -126,7 +136,7 @@ def _form(options: dict[str, Any], default: str = "text") -> str:
 
 def _finish(inquiry: Inquiry, options: dict[str, Any], form: str) -> None:
     from drynpu.consistency.report import data, markdown, statements, text
-    from drynpu.files import write_file
+    from drynpu.files import refuse_overwriting, write_file
 
     report, language, output = data.as_data(inquiry.report, __version__), options["lang"], options["output"]
     if form == "html":
@@ -142,6 +152,7 @@ def _finish(inquiry: Inquiry, options: dict[str, Any], form: str) -> None:
         content = json.dumps(report, indent=2) + "\n" if form == "json" else text.as_text(report, language)
     content = content.encode(errors="replace").decode()
     if output:
+        refuse_overwriting(output, [path for result in inquiry.report.results for path in result.emitted])
         write_file(output, content)
         say(f"wrote {output}")
     else:

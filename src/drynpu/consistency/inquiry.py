@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections import defaultdict
 from contextlib import closing
@@ -202,7 +203,7 @@ class Inquiry:
             files = files_to_submit(result.name, self._library.module_of(result.name), result.bundled)
             for name, text in files.items():
                 path = folder / name
-                if not path.exists():
+                if not os.path.lexists(path):
                     write_file(path, text)
                 elif not path.is_file() or path.read_bytes() != text.encode():
                     say(f"{path} exists and differs, so it was kept. Move it away to get a new one.")

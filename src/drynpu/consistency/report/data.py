@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from drynpu.consistency.audit.coverage import Coverage, Evidence, Suite
 from drynpu.consistency.results import Report, Result, Run
 from drynpu.consistency.running import Outcome
 from drynpu.consistency.support import Support
+from drynpu.masking import Secrets
 
 Data = dict[str, Any]
 _MAX_EVIDENCE = 20
@@ -34,7 +36,17 @@ def as_data(report: Report, version: str) -> Data:
         data["support_source"] = report.docs
     if report.environments:
         data["environments"] = report.environments
-    return {**data, "results": [_result(result, report) for result in report.results]}
+    data["results"] = [_result(result, report) for result in report.results]
+    return dict(_masked(data, Secrets(sys.argv[1:])))
+
+
+def _masked(value: Any, secrets: Secrets) -> Any:
+    """Names, paths, a suite's source and its tests' errors are all quoted, and any may hold a secret."""
+    if isinstance(value, dict):
+        return {key: _masked(item, secrets) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_masked(item, secrets) for item in value]
+    return secrets.mask(value) if isinstance(value, str) else value
 
 
 def _result(result: Result, report: Report) -> Data:
