@@ -40,7 +40,7 @@ def write_file(path: Path, text: str) -> None:
     """Also makes the folder, and names the file if it fails."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, text.encode())
+        write_whole(path, text.encode(errors="backslashreplace"))  # as in a file name that is not UTF-8
     except OSError as error:
         raise DrynpuError(f"cannot write {path}: {error.strerror}.") from None
 

@@ -29,7 +29,7 @@ from drynpu.torch_install import NEWEST_TORCH, TorchInstall, find_torch
 _FLAGS: tuple[str, ...] = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden", "-pthread", "-w")
 if sys.platform == "darwin":  # whose linker otherwise wants Python's symbols before the interpreter supplies them
     _FLAGS += ("-undefined", "dynamic_lookup")
-_LOCK_PATIENCE_SECONDS = 180
+_UNIT, _OUTPUT = "all.cpp", "library.so"
 _BUILD_LIMIT_SECONDS = 900
 _COMPILER_CURE = (
     "Install one that supports C++20 (apt install g++, dnf install gcc-c++, xcode-select --install), or name it in CXX."
@@ -122,13 +122,13 @@ class NativeLibrary:
         import filelock  # slow to import, and a warm start does not need it
 
         lock = filelock.FileLock(folder / f"{self._stem}.lock")
-        # A stuck holder or a broken lock file means building without the lock, which is safe.
+        # A broken lock file means building without the lock, which is safe.
         with contextlib.suppress(OSError):
             try:
                 lock.acquire(timeout=0)
             except filelock.Timeout:
                 say(f"waiting for another process that is building the {self.name} library")
-                lock.acquire(timeout=_LOCK_PATIENCE_SECONDS)
+                lock.acquire()
         try:
             yield
         finally:
@@ -137,8 +137,8 @@ class NativeLibrary:
     def _build(self, compiler: list[str], folder: Path) -> Path:
         say(f"building the {self.name} library for torch {self._torch.version}; this happens once")
         _remove_abandoned_builds(folder)
-        with tempfile.TemporaryDirectory(prefix="building-", dir=folder, ignore_cleanup_errors=True) as scratch:
-            unit, output = Path(scratch, "all.cpp"), Path(scratch, "library.so")
+        with tempfile.TemporaryDirectory(".building", f"{self._stem}.", folder, ignore_cleanup_errors=True) as scratch:
+            unit, output = Path(scratch, _UNIT), Path(scratch, _OUTPUT)
             unit.write_text("".join(f'#include "{path.name}"\n' for path in self._files(".cpp")))
             command = [*compiler, *self._all_flags, f"-I{self.sources}", str(unit), "-o", str(output)]
             command += [f"-isystem{path}" for path in self._torch.include_folders]
@@ -146,7 +146,7 @@ class NativeLibrary:
             self._compile(command, output, log=folder / f"{self._stem}.log")
             target = folder / f"{self._stem}-{_checksum(output.read_bytes())}.so"
             if target.is_dir():
-                shutil.rmtree(target)
+                target.rmdir()
             return output.replace(target)
 
     def _compile(self, command: list[str], output: Path, log: Path) -> None:
@@ -169,10 +169,13 @@ class NativeLibrary:
 
 
 def _remove_abandoned_builds(folder: Path) -> None:
-    for path in folder.glob("building-*"):
+    """The cache may be any folder of the user's, so only what a build writes is deleted, by name."""
+    for path in folder.glob(f"*-{'[0-9a-f]' * 16}.*.building"):
         with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime > _BUILD_LIMIT_SECONDS:
-                shutil.rmtree(path)
+            if not path.is_symlink() and time.time() - path.stat().st_mtime > _BUILD_LIMIT_SECONDS:
+                for name in (_UNIT, _OUTPUT):
+                    (path / name).unlink(missing_ok=True)
+                path.rmdir()
 
 
 def device_library() -> NativeLibrary:

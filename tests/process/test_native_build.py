@@ -72,6 +72,37 @@ def test_a_killed_build_blocks_nobody(tmp_path):
     finally:
         os.killpg(victim.pid, signal.SIGKILL)
         victim.communicate()
+    (abandoned,) = tmp_path.glob("cache/*.building")
+    mine = [tmp_path / "cache" / name / "library.so" for name in ("building-footprints", "a.building")]
+    for path in mine:
+        path.parent.mkdir()
+        path.touch()
+    for folder in (abandoned, *(path.parent for path in mine)):
+        os.utime(folder, (0, 0))
+    write_source(tmp_path, 43)
+    load()
+    assert not abandoned.exists() and all(path.exists() for path in mine)
+
+
+def test_a_waiter_waits_for_as_long_as_the_builder_lives(tmp_path):
+    compiler = tmp_path / "slow"
+    compiler.write_text('#!/bin/sh\nwhile [ ! -e go ]; do sleep 0.05; done\nexec c++ "$@"\n')
+    compiler.chmod(0o755)
+    builder = start(CXX=str(compiler))
+    assert "building" in builder.stderr.readline()
+    # Each pause of the waiter takes it a day, and the tenth lets the builder finish.
+    clock = """if True:
+        import pathlib, time
+        days, sleep = [], time.sleep
+        time.perf_counter = time.monotonic = lambda: 86400.0 * len(days)
+        time.sleep = lambda seconds: (days.append(sleep(seconds)), len(days) == 10 and pathlib.Path("go").touch())
+    """
+    try:
+        waiter = python(clock + LOAD, env={"DRYNPU_CACHE_DIR": "cache"})
+    finally:
+        (tmp_path / "go").touch()
+        builder.communicate()
+    assert waiter.stdout == "42\n" and "waiting" in waiter.stderr and "happens once" not in waiter.stderr
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:4000], lambda data: data[::-1]])

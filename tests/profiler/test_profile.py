@@ -106,7 +106,7 @@ def test_each_cycle_gets_a_folder_with_its_own_steps():
         assert [name for name in counts if "Step" in name] == [f"ProfilerStep#{step}" for step in steps]
         assert counts["aten::mm"] == 2
         views = {path.name for path in (folder / "ASCEND_PROFILER_OUTPUT").iterdir()}
-        assert views == {"trace_view.json", "operator_details.csv"}
+        assert views == {"trace_view.json", "operator_details.csv", "analyse.done"}
 
 
 def test_operator_details_hold_shapes_stacks_and_no_card_time():
@@ -305,3 +305,24 @@ def test_torchs_own_profiler_sees_each_operator_once():
         work()
     (mm,) = (event for event in prof.events() if event.name == "aten::mm")
     assert mm.input_shapes == [[2, 3], [3, 4]] and mm.cpu_time_total > 0 == mm.device_time_total
+
+
+@pytest.mark.parametrize("option", ["with_stack", "with_modules"])
+def test_code_that_is_freed_during_the_recording_keeps_its_names(option):
+    def define(file):
+        scope = {"work": work}
+        exec(compile("def function(): work()", file + ".py", "exec"), scope)
+        return scope.pop("function")
+
+    older = [define(f"older_{number}") for number in range(20)]
+    with profile(**{option: True}) as prof:
+        for number in range(20):
+            older.pop()()
+            define(f"newer_{number}")()
+        reused = [bytes([255]) * size for size in range(20, 60) for _ in range(500)]
+    prof.export_chrome_trace("trace.json")
+    del reused
+    counts = names(read_trace("trace.json"))
+    assert counts["aten::mm"] == 40
+    functions = {f"{age}_{number}.py(1): function" for age in ("older", "newer") for number in range(20)}
+    assert option == "with_modules" or functions <= set(counts)

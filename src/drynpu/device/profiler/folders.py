@@ -59,7 +59,9 @@ def new_folder(parent: Path) -> Path:
 def write_views(folder: Path, events: Events, export_types: list[str]) -> None:
     if ExportType.Db in export_types:
         warn_once("export_type 'db' is not implemented in drynpu. The text files are written.")
-    for name, text in {"trace_view.json": trace.chrome_trace(events), **tables.csv_files(events)}.items():
+    # The last tells whoever watches the folder that the others are whole.
+    views = {"trace_view.json": trace.chrome_trace(events), **tables.csv_files(events), "analyse.done": ""}
+    for name, text in views.items():
         write_file(folder / "ASCEND_PROFILER_OUTPUT" / name, text)
 
 

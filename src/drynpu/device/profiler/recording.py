@@ -16,6 +16,7 @@ import torch
 from torch._C._profiler import _EventType, _TensorMetadata
 from torch.autograd import profiler, profiler_legacy
 
+from drynpu.device.profiler import kept_code
 from drynpu.device.profiler.events import FRAME_SEPARATOR, GC, MSTX, OPERATOR, PYTHON, Events, MemoryChange, Span
 from drynpu.device.profiler.mstx import Listener
 from drynpu.device.profiler.options import Request
@@ -37,6 +38,9 @@ class Recording:
         self.events = Events(os.getpid())
         self.listener = Listener(request.with_mstx, request.wants_domain)
         self._collection_start = self._end = 0
+        self._traced_code: list[object] = []
+        if request.with_stack or request.with_modules:
+            kept_code.start(self._traced_code)
         # Not torch.profiler.profile, which transfer_to_npu and some libraries replace with ours.
         self._profiler = profiler.profile(
             use_kineto=True,
@@ -58,6 +62,7 @@ class Recording:
         self._root.__exit__(None, None, None)
         self._profiler.__exit__(None, None, None)
         self._end = time.time_ns()
+        kept_code.stop()
         self._read_tree()
         for found in list(self.listener.ranges.values()):
             self.events.spans.append(Span(MSTX, f"mstx {found['args']['domain']}", **{"end": self._end, **found}))
