@@ -12,17 +12,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from drynpu.ascend.support import FAMILIES, Listing, SupportTable
+from drynpu.ascend.support import FAMILIES, Listing, SupportTable, nearest_release
+from drynpu.ascend.support_notes import named_families, read_notes
 from drynpu.errors import DrynpuError
 
 MAX_PAGE_SIZE = 16 * 2**20
 _MAX_LINE = 4000
 
-_DTYPE = r"(?:bf16|bfloat16|fp(?:16|32|64)|float(?:16|32|64)|double|u?int(?:8|16|32|64)|bool|complex(?:32|64|128))"
-_DTYPES = rf"\s*({_DTYPE}(?:\s*(?:[,、和]|, and|and)\s*{_DTYPE})*)"
-_DTYPE_NOTE = re.compile(rf"(?:^|[\s`:>])(?:仅?支持|(?<!not )supports?(?: only)?){_DTYPES}", re.IGNORECASE)
-_EXTRA_DTYPES = re.compile(rf"(?:额外支持|additionally supports?){_DTYPES}", re.IGNORECASE)
-_TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64", "double": "float64"}
 _LINK = re.compile(r"\[([^\]]*)\]\(([^)]*)\)")
 _FIELD = re.compile(r"\*\*(原生文档|是否支持|支持情况|限制与说明|NPU ?形式名称)\*\*:?(.*)")
 _HEADING = re.compile(r"(?:#{1,6} |> *<font[^>]*>)(.*)")
@@ -44,23 +40,26 @@ def read_docs(folder: Path, torch_version: str = "") -> SupportTable:
     families = FAMILIES if any("950DT" in text for text in texts.values()) else FAMILIES[:2]
     listings: dict[str, Listing] = {}
     for page, text in texts.items():
-        for listing in _listings(text, page.name, families):
-            if listing.api and listing.supported:
-                listings.setdefault(listing.api, listing)
+        for listing, notes in _listings(text, page.name, families):
+            if listing.api and listing.supported and listing.api not in listings:
+                read_notes(listing, notes)
+                listings[listing.api] = listing
     if not listings:
         raise DrynpuError(
             f"--docs: none of the {len(texts)} Markdown pages in {folder} is a support table. "
             "Give docs/zh/api/native_api of Ascend/pytorch, or one of its pytorch_* folders."
         )
-    return SupportTable(str(release), list(listings.values()))
+    return SupportTable(str(release), list(listings.values()), _release_of(release))
+
+
+def _release_of(folder: Path) -> str:
+    return ".".join(re.findall(r"\d+", folder.name)[:2]) if folder.name.startswith("pytorch_") else ""
 
 
 def _release_folder(folder: Path, torch_version: str) -> Path:
-    def rank(path: Path) -> tuple[bool, list[int], bool]:
-        release = [int(number) for number in re.findall(r"\d+", path.name)]
-        return release[:2] == [int(n) for n in re.findall(r"\d+", torch_version)[:2]], release, "zh" in path.parts
-
-    return max((path for path in folder.rglob("pytorch_[0-9]*-*") if path.is_dir()), key=rank, default=folder)
+    found = sorted((path for path in folder.rglob("pytorch_[0-9]*-*") if path.is_dir()), key=lambda p: "zh" in p.parts)
+    by_release = {_release_of(path): path for path in found}
+    return by_release[nearest_release(by_release, torch_version)] if found else folder
 
 
 def _read(page: Path) -> str:
@@ -77,27 +76,28 @@ def _read(page: Path) -> str:
     return html.unescape(text).replace("\\_", "_").translate(_PUNCTUATION)
 
 
-def _listings(text: str, page: str, families: tuple[str, ...]) -> Iterator[Listing]:
+def _listings(text: str, page: str, families: tuple[str, ...]) -> Iterator[tuple[Listing, list[str]]]:
     section, owner = Listing("", page), ""
     header: list[str] = []
+    notes: list[str] = []
     in_notes = in_code = False
     for line in (line[:_MAX_LINE].strip() for line in text.splitlines()):
         in_code ^= line.startswith("```")
-        if in_code or not line:
+        if in_code or not line or line.startswith("```"):
             continue
         if heading := _HEADING.match(line):
-            yield section
+            yield section, notes
             title = re.sub(r"<[^<>]*>|\(\)", " ", heading[1]).split()
             name = title[-1] if title else ""
             owner = _api_name(name) if line.startswith("#") else owner
             section = Listing(owner if line.startswith("#") else owner and f"{owner}.{name}", page)
-            in_notes = False
+            in_notes, notes = False, []
         elif field := _FIELD.match(line):
             in_notes = field[1] == "限制与说明"
             if field[1] == "原生文档":
                 section.api = _api_name(field[2]) or section.api
             elif in_notes:
-                _note(section, field[2])
+                notes.append(field[2])
             elif field[1].startswith("NPU"):
                 section.npu_name = _api_name(field[2])
             else:
@@ -108,25 +108,25 @@ def _listings(text: str, page: str, families: tuple[str, ...]) -> Iterator[Listi
                 continue
             if (name := _api_name(cells[0])) and not in_notes:
                 yield _row(Listing(name, page), dict(zip(header[1:], cells[1:], strict=False)), families)
-            elif (named := _families(cells[0])) and (answer := _yes_or_no(cells[1])) is not None:
+            elif (named := named_families(cells[0])) and (answer := _yes_or_no(cells[1])) is not None:
                 section.supported.update(dict.fromkeys(named, answer))
             elif re.search("是否支持|supported", line, re.IGNORECASE):
                 header = cells
         elif in_notes and not line.startswith(("<div", "</div")):
-            _note(section, line)
-    yield section
+            notes.append(line)
+    yield section, notes
 
 
-def _row(listing: Listing, cells: dict[str, str], families: tuple[str, ...]) -> Listing:
+def _row(listing: Listing, cells: dict[str, str], families: tuple[str, ...]) -> tuple[Listing, list[str]]:
+    notes = []
     for title, cell in cells.items():
         if re.search("是否支持|supported", title, re.IGNORECASE):
             _answer(listing, cell, families)
         elif "NPU" in title:
             listing.npu_name = _api_name(cell)
         else:
-            for note in re.split(r"<br ?/?>", cell):
-                _note(listing, note)
-    return listing
+            notes += re.split(r"<br ?/?>", cell)
+    return listing, notes
 
 
 def _api_name(text: str) -> str:
@@ -141,10 +141,6 @@ def _api_name(text: str) -> str:
     return name
 
 
-def _families(text: str) -> list[str]:
-    return [family for family in FAMILIES if re.search(rf"(?<![A-Za-z\d]){family}(?![A-Za-z\d])", text)]
-
-
 def _yes_or_no(text: str) -> bool | None:
     text = text.strip(" *").lower()
     return True if text.startswith(_YES) else False if text.startswith(_NO) else None
@@ -154,25 +150,7 @@ def _answer(listing: Listing, text: str, families: tuple[str, ...]) -> None:
     """是 or 否, which may be followed by the families that are exceptions, or the only ones."""
     if (answer := _yes_or_no(text)) is None:
         return
-    named = _families(text)
+    named = named_families(text)
     is_exception = bool(re.search(r"不支持|not\b|unsupported", text, re.IGNORECASE))
     for family in families:
         listing.supported[family] = answer and (not named or (family in named) != is_exception)
-
-
-def _note(listing: Listing, text: str) -> None:
-    text = text.strip(" -")
-    if not text:
-        return
-    stated, extra = _DTYPE_NOTE.search(text), _EXTRA_DTYPES.search(text)
-    found = extra or stated
-    lead = text[: found.start(1)] if found else ""
-    # A list that holds only under some condition is not the API's list.
-    if not found or re.search(r"时|场景|情况|\bwhen\b|\bif\b", lead, re.IGNORECASE):
-        listing.restricted = True
-        return
-    listing.restricted |= bool(text[found.end() :].strip(" .。;,"))
-    dtypes = [_TORCH_DTYPES.get(name, name) for name in re.findall(_DTYPE, found[1].lower())]
-    for family in _families(lead) if re.search("Atlas|Ascend", lead) else FAMILIES:
-        if listing.supported.get(family) and (extra or family not in listing.dtypes):
-            listing.dtypes[family] = list(dict.fromkeys(listing.dtypes.get(family, []) + dtypes))

@@ -56,7 +56,7 @@ class Inquiry:
     def __init__(self, command: str, names: list[str]) -> None:
         torch = find_torch()
         self._library = Library(torch.folder)
-        self._support = SupportIndex(bundled_table(), self._library)
+        self._support = SupportIndex(bundled_table(torch.version), self._library)
         self._devices: list[tuple[Environment, dict[str, Any], Descriptions]] = []
         self.report = Report(command, _results(names), torch.version.partition("+")[0])
 
@@ -159,7 +159,7 @@ class Inquiry:
             result.coverage = Coverage([e for e in judged if e.certain], [e for e in judged if not e.certain])
 
     def support(self, family: str) -> None:
-        self.report.docs = self._support.source
+        self.report.docs, self.report.docs_release = self._support.source, self._support.release
         for result in self.report.results:
             result.support = Support(family, self._support.find(result.name) if result.name else None)
 

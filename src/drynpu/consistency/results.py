@@ -105,6 +105,7 @@ class Report:
     torch: str = ""  # the version that names were looked up in
     suite: Suite | None = None
     docs: str = ""  # the support table's source
+    docs_release: str = ""
     environments: list[dict[str, Any]] = field(default_factory=list)
 
     @property

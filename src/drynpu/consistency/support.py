@@ -6,7 +6,7 @@ import difflib
 from collections import defaultdict
 from dataclasses import dataclass
 
-from drynpu.ascend.support import FAMILIES, Listing, SupportTable
+from drynpu.ascend.support import FAMILIES, Listing, Restriction, SupportTable
 from drynpu.consistency.audit.library import Library
 
 
@@ -27,6 +27,10 @@ class Support:
     def dtypes(self) -> list[str]:
         return self.listing.dtypes.get(self.family, []) if self.listing else []
 
+    @property
+    def restrictions(self) -> list[Restriction]:
+        return [one for one in self.listing.restrictions if self.family in one.families] if self.listing else []
+
 
 def _plain(name: str) -> str:
     return name.replace("torch_npu.npu.", "torch.npu.")
@@ -34,7 +38,7 @@ def _plain(name: str) -> str:
 
 class SupportIndex:
     def __init__(self, table: SupportTable, library: Library) -> None:
-        self.source = table.source
+        self.source, self.release = table.source, table.release
         self._library = library
         self._by_name = {_plain(one.npu_name): one for one in table.listings if one.npu_name}
         self._by_name |= {_plain(one.api): one for one in table.listings}

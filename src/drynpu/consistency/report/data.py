@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from drynpu.consistency.audit.coverage import Coverage, Evidence, Suite
+from drynpu.consistency.report.phrases import restriction
 from drynpu.consistency.results import Report, Result, Run
 from drynpu.consistency.running import Outcome
 from drynpu.consistency.support import Support
@@ -34,6 +35,7 @@ def as_data(report: Report, version: str) -> Data:
         data["coverage_note"] = HOW_TO_GET_THE_SUITE.format(version=report.torch.partition(",")[0])
     if report.docs:
         data["support_source"] = report.docs
+        data["support_release"] = report.docs_release or None
     if report.environments:
         data["environments"] = report.environments
     data["results"] = [_result(result, report) for result in report.results]
@@ -118,7 +120,12 @@ def _support(support: Support) -> Data:
         "listed_as": listing and listing.api,
         "npu_name": (listing and listing.npu_name) or None,
         "page": listing and listing.page,
-        "restricted": bool(listing and listing.restricted),
+        "restricted": bool(support.restrictions),
+        "restrictions": [
+            {"kind": one.kind, "terms": list(one.terms), "says": one.text or restriction(one.kind, one.terms)}
+            | ({"quoted": True} if one.text else {})
+            for one in support.restrictions
+        ],
     }
 
 

@@ -3,6 +3,8 @@
 # ruff: noqa: RUF001
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 LANGUAGES = ("en", "zh")
 
 PHRASES: dict[str, tuple[str, str]] = {
@@ -94,7 +96,24 @@ PHRASES: dict[str, tuple[str, str]] = {
         "官方资料未收录该 API（表示未验证，而非不支持）。",
     ),
     "dtypes": ("Dtypes on {chip}: {dtypes}.", "{chip} 支持的数据类型：{dtypes}。"),
-    "restricted": ("The page states further limits.", "资料中另有限制说明。"),
+    "restricted": ("Restriction: {restriction}", "限制：{restriction}"),
+    "note_cpu-only": ("It is supported on the CPU only.", "只能在 CPU 上使用。"),
+    "note_cpu-fallback": ("It may fall back to the CPU.", "有可能改由 CPU 计算。"),
+    "note_inference-only": ("It is for inference, and not for training.", "只能用于推理，不能用于训练。"),
+    "note_no-dtypes": ("It lacks the dtypes {terms}.", "缺少数据类型 {terms}。"),
+    "note_only": ("{first} may only be {rest}.", "{first} 只能是 {rest}。"),
+    "note_unsupported": ("It does not take {terms}.", "不接受 {terms}。"),
+    "note_precision": ("Results may differ from other devices'{about}.", "结果可能与其他设备不同{about}。"),
+    "note_speed": ("It can be slow{about}.", "可能较慢{about}。"),
+    "note_setting": ("It depends on a setting{about}.", "取决于某项设置{about}。"),
+    "note_range": ("Values are limited{about}.", "取值受限{about}。"),
+    "note_shape": ("Shapes or ranks are limited{about}.", "形状或维数受限{about}。"),
+    "note_other": ("The page has a further note{about}.", "资料中另有说明{about}。"),
+    "note_about": (" (it names {terms})", "（涉及 {terms}）"),
+    "other_release": (
+        "Those pages are for torch {release}, and not for {torch}.",
+        "该资料对应 torch {release}，而非 {torch}。",
+    ),
     "npu_name": ("On the card it is called {name}.", "NPU 形式名称：{name}。"),
     "source": ("Support table: {source}.", "支持情况来源：{source}。"),
     # Runs
@@ -176,3 +195,10 @@ PHRASES: dict[str, tuple[str, str]] = {
     "item_title": ("The title has its type label, such as test or docs", "PR 标题带有类型标签，如 test、docs"),
     "item_ci": ("CI passes", "CI 流水线通过"),
 }
+
+
+def restriction(kind: str, terms: Sequence[str], language: str = "en") -> str:
+    def say(key: str, **fields: str) -> str:
+        return PHRASES[f"note_{key}"][LANGUAGES.index(language)].format(terms=", ".join(terms), **fields)
+
+    return say(kind, first="".join(terms[:1]), rest=", ".join(terms[1:]), about=say("about") if terms else "")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from drynpu.consistency.report.data import Data
-from drynpu.consistency.report.phrases import LANGUAGES, PHRASES
+from drynpu.consistency.report.phrases import LANGUAGES, PHRASES, restriction
 
 
 def one_line(text: object) -> str:
@@ -59,8 +59,10 @@ class Statements:
         return lines
 
     def source(self) -> list[str]:
-        source = self.report.get("support_source")
-        return [self.say("source", source=self.text(source))] if source else []
+        source, release = self.report.get("support_source"), self.report.get("support_release")
+        lines = [self.say("source", source=self.text(source))] if source else []
+        others = [torch for torch in self.report["torch"].split(", ") if not torch.startswith(f"{release}.")]
+        return lines + [self.say("other_release", release=release, torch=", ".join(others))] * bool(release and others)
 
     # One API
 
@@ -113,7 +115,16 @@ class Statements:
             lines.append(self.say("dtypes", chip=result["chip"], dtypes=", ".join(result["dtypes"])))
         if result["npu_name"]:
             lines.append(self.say("npu_name", name=self.code(result["npu_name"])))
-        return lines + [self.say("restricted")] * result["restricted"]
+        return lines + self.restrictions(result)
+
+    def restrictions(self, result: Data) -> list[str]:
+        lines = [
+            self.text(one["says"])
+            if one.get("quoted")
+            else restriction(one["kind"], [self.code(term) for term in one["terms"]], self.language)
+            for one in result.get("restrictions", [])
+        ]
+        return [self.say("restricted", restriction=line) for line in lines]
 
     def adaptation(self, result: Data) -> list[str]:
         return self.missing(result)[:1] or [self.say(f"use_{result['device_use']}"), self.api_change(result)]
