@@ -3,38 +3,17 @@
 import itertools
 import os
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
-from drynpu.device.rules import enforce
-from drynpu.findings.policy import Policy
+from opinfo import GAPS, OPERATORS, UNINITIALISED, arguments_on, assert_equal, tensors
 
 SAMPLES = int(os.environ.get("OPINFO_SAMPLES", 12))
-OPERATORS = {
-    op.full_name: op
-    for op in op_db
-    # The first two kinds do not run on the CPU; the last takes no tensor.
-    if torch.float32 in op.supported_dtypes("cpu") and not op.name.startswith(("jiterator", "broadcast_shapes"))
-}
-GAPS = dict(
-    line.split(": ", 1)
-    for line in Path(__file__).with_name("known_gaps.txt").read_text().splitlines()
-    if not line.startswith("#")
-)
 # The card chooses between the fused and the math path by its own rules, so the CPU may take the other.
 TOLERANCES = {"nn.functional.scaled_dot_product_attention": {"atol": 1e-4, "rtol": 1e-5}}
-UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
-HOST_ARGUMENTS = {"tensor_split"}  # its indices stay on the host, on any accelerator
-
-
-@pytest.fixture(autouse=True)
-def without_the_rules_that_differ_on_purpose(monkeypatch):
-    monkeypatch.setattr(enforce, "policy", lambda: Policy(frozenset({"channels-last", "float64-downcast"}), False))
 
 
 class DeviceWatch(TorchDispatchMode):
@@ -46,40 +25,17 @@ class DeviceWatch(TorchDispatchMode):
         return result
 
 
-def tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def moved(value, device):
-    """A copy with the same storage layout, which as_strided and the kernels' rounding depend on."""
-    if isinstance(value, str | torch.device) and str(value) == "cpu":
-        return device
-    if not isinstance(value, torch.Tensor):
-        return value
-    if value.layout != torch.strided:
-        return value.detach().to(device, copy=True).requires_grad_(value.requires_grad)
-    storage = torch.UntypedStorage(value.untyped_storage().nbytes(), device=device).copy_(value.untyped_storage())
-    copy = torch.empty(0, dtype=value.dtype, device=device)
-    return copy.set_(storage, value.storage_offset(), value.shape, value.stride()).requires_grad_(value.requires_grad)
-
-
 def evaluate(op, sample, device):
     """The results, then the gradients."""
-    first, args, kwargs = tree_map(lambda value: moved(value, device), (sample.input, sample.args, sample.kwargs))
-    if op.name in HOST_ARGUMENTS:
-        args = sample.args
+    args, kwargs = arguments_on(device, op, sample)
     torch.manual_seed(1)
-    results = tree_leaves(op(first, *args, **kwargs))
-    inputs = [leaf for leaf in tensors([first, args, kwargs]) if leaf.requires_grad]
+    results = tree_leaves(op(*args, **kwargs))
+    inputs = [leaf for leaf in tensors([args, kwargs]) if leaf.requires_grad]
     outputs = [leaf for leaf in tensors(results) if leaf.requires_grad and leaf.layout == torch.strided]
     if not (inputs and outputs):
         return results
     outputs = [x.abs() if x.is_complex() else x for x in outputs]  # an eigenvector's phase has no gradient
     return [*results, *torch.autograd.grad(outputs, inputs, [torch.ones_like(x) for x in outputs], allow_unused=True)]
-
-
-def on_host(values):
-    return tree_map(lambda value: value.detach().cpu() if isinstance(value, torch.Tensor) else value, values)
 
 
 def draws_from_host(op, sample, device):
@@ -96,15 +52,6 @@ def draws_from_host(op, sample, device):
     with Watch():
         evaluate(op, sample, device)
     return any(drawn)
-
-
-def assert_equal(actual, expected, **tolerance):
-    assert len(actual) == len(expected)
-    for one, other in zip(on_host(actual), on_host(expected), strict=True):
-        if isinstance(other, torch.Tensor):
-            torch.testing.assert_close(one, other, equal_nan=True, **tolerance)
-        else:
-            assert one == other
 
 
 def check(op, sample):

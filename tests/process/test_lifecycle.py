@@ -114,3 +114,7 @@ def test_an_untested_torch_gets_one_notice_and_a_try():
     """
     done = python(program)
     assert done.stdout.split() == ["npu:0"] * 2 and done.stderr.count("the newest tested with drynpu") == 1
+
+
+def test_a_random_operator_may_be_the_first_use_of_the_device():
+    assert dry_run("import torch; print(torch.ops.aten.rand([2], device='npu').device)").stdout == "npu:0\n"

@@ -192,6 +192,8 @@ _LIMITS = (
     Limit("documented-rank", "matmul", max_rank=6),
     Limit("documented-rank", "isin where", max_rank=7),
 )
+# Composites of torch's that are one kernel on the card.
+WHOLE = "constant_pad_nd empty_like group_norm"
 SPARSE_PRODUCTS = "addmm bmm mm mv hspmm _sparse_sparse_matmul"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from drynpu.device.untraced import untraced
+from drynpu.device.kernel_scope import one_kernel
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -134,4 +134,4 @@ def register() -> None:
         ("batch_norm_backward_reduce", _backward_reduce),
         ("batch_norm_backward_elemt", _backward_elemt),
     ):
-        _library.impl(name, untraced(kernel), "PrivateUse1")
+        _library.impl(name, one_kernel(kernel), "PrivateUse1")

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import os
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
 
 from drynpu.errors import say
 from drynpu.native_build import device_library
@@ -27,6 +31,19 @@ def _library() -> ctypes.CDLL:
         os.environ[_NOTICED] = notice  # so that child processes do not repeat it
         say(notice)
     return device_library().load()
+
+
+class _Bridge:
+    """Calls the core's operators past the dispatcher's upper layers, so that no mode, tracer or profiler sees them."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        handle: Any = torch._C._dispatch_find_schema_or_throw(f"drynpu::{name}", "")
+        function = partial(handle.redispatch_boxed, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU))
+        setattr(self, name, function)
+        return function
+
+
+native = _Bridge()
 
 
 def call(name: str, *arguments: int | float | str | ctypes.Array[ctypes.c_int64]) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from drynpu.ascend import CANN_VERSION
 from drynpu.device import checkpoints
+from drynpu.device.kernel_scope import one_kernel
 from drynpu.device.runtime import ipc, legacy, reductions, streams
 
 UNSUPPORTED_DTYPES = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
@@ -30,6 +31,7 @@ def apply(npu_module: ModuleType) -> None:
     torch.serialization.add_safe_globals([checkpoints._rebuild_npu_tensor])
     _describe_storages_in_checkpoints()
     _run_backward_on_the_calling_thread()
+    _keep_rules_out_of_torchs_own_steps()
     share_between_processes()
 
 
@@ -53,6 +55,13 @@ def _describe_storages_in_checkpoints() -> None:
         return {**torchs_own(tensor), **checkpoints.describe_storage(tensor)}
 
     torch._utils.get_tensor_metadata = get_tensor_metadata
+
+
+def _keep_rules_out_of_torchs_own_steps() -> None:
+    """A fake kernel only works out shapes, and printing only measures the numbers' width."""
+    fake_mode, formatter = torch._subclasses.FakeTensorMode, torch._tensor_str._Formatter
+    fake_mode.dispatch = one_kernel(fake_mode.dispatch)  # type: ignore[method-assign]
+    formatter.__init__ = one_kernel(formatter.__init__)  # type: ignore[method-assign]
 
 
 def _run_backward_on_the_calling_thread() -> None:

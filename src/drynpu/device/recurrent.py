@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from drynpu.device.untraced import untraced
+from drynpu.device.kernel_scope import one_kernel
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -48,4 +48,4 @@ def _gru_cell(
 def register() -> None:
     for name, kernel in (("_thnn_fused_lstm_cell", _lstm_cell), ("_thnn_fused_gru_cell", _gru_cell)):
         for key in ("PrivateUse1", "AutogradPrivateUse1"):
-            _library.impl(name, untraced(kernel), key)
+            _library.impl(name, one_kernel(kernel), key)

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "host_memory.h"
+#include "kernel_scope.h"
 #include "rules.h"
 #include "sharing.h"
 #include "torch_compat.h"
@@ -22,7 +23,6 @@ constexpr size_t kCheckBeforeComputingFrom = size_t{1} << 30;
 Ledger* const ledgers = new Ledger[kMaxCards];
 c10::Allocator* stock_cpu_allocator = nullptr;
 thread_local const c10::DeviceIndex* working_for = nullptr;
-thread_local int off_the_books = 0;
 // The threads that are in a kernel, plus kPaused while a BetweenKernels lives.
 std::atomic<int> kernels_running{0};
 constexpr int kPaused = 1 << 20;
@@ -86,7 +86,7 @@ Ledger::Block* charge(c10::DeviceIndex card, size_t bytes) {
 
 void require_room(c10::DeviceIndex card, size_t bytes) {
   try {
-    if (!off_the_books) {
+    if (!scratch_is_free()) {
       ledger(card).require_room(bytes);
     }
   } catch (const c10::OutOfMemoryError& error) {
@@ -209,31 +209,15 @@ c10::DataPtr adopt(c10::DataPtr& host, size_t bytes, c10::DeviceIndex card) {
   if (bytes == 0) {
     return {nullptr, c10::Device(kNpu, card)};
   }
-  Ledger::Block* block = off_the_books ? nullptr : charge(card, bytes);
+  Ledger::Block* block = scratch_is_free() ? nullptr : charge(card, bytes);
   void* data = host.get();
   tell_profiler(data, block, card, +1);
   return {data, new Allocation{std::move(host), block, card}, release, c10::Device(kNpu, card)};
 }
 
-OffTheBooks::OffTheBooks() {
-  ++off_the_books;
-}
-
-OffTheBooks::~OffTheBooks() {
-  --off_the_books;
-}
-
-bool is_off_the_books() {
-  return off_the_books > 0;
-}
-
 void charge_late(const at::Tensor& tensor) {
-  // Fake tensors and other wrappers have no memory of the card's.
-  if (tensor.key_set().has(c10::DispatchKey::Python) || !tensor.has_storage()) {
-    return;
-  }
-  auto* allocation = tensor.storage().data_ptr().cast_context<Allocation>(release);
-  if (allocation && !allocation->block && !off_the_books) {
+  auto* allocation = tensor.has_storage() ? tensor.storage().data_ptr().cast_context<Allocation>(release) : nullptr;
+  if (allocation && !allocation->block) {
     allocation->block = charge(allocation->card, tensor.storage().nbytes());
     tell_profiler(allocation->data(), allocation->block, allocation->card, +1);
   }

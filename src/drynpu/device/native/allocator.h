@@ -18,17 +18,7 @@ c10::DataPtr allocate_on(c10::DeviceIndex card, size_t bytes);
 // Moves memory that a CPU kernel allocated onto a card, without a copy. `host` is untouched if the card is full.
 c10::DataPtr adopt(c10::DataPtr& host, size_t bytes, c10::DeviceIndex card);
 
-// While one lives, this thread's new card memory is not charged: it stands for work inside one of the card's kernels.
-class OffTheBooks {
- public:
-  OffTheBooks();
-  ~OffTheBooks();
-  OffTheBooks(const OffTheBooks&) = delete;
-};
-
-bool is_off_the_books();
-
-// Charges a tensor that was made off the books.
+// Charges a tensor that was made as a kernel's scratch.
 void charge_late(const at::Tensor& tensor);
 
 // Marks this thread's CPU allocations as made for a card, so that one too large fails with the right error.

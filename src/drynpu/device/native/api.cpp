@@ -3,6 +3,7 @@
 #include "allocator.h"
 #include "autocast.h"
 #include "boxed_kernel.h"
+#include "gates.h"
 #include "generator.h"
 #include "guard.h"
 #include "hooks.h"
@@ -73,6 +74,10 @@ DRYNPU_API const char* drynpu_install(int64_t cards, int64_t capacity) {
 
 DRYNPU_API const char* drynpu_register_autocast(const char* name, int64_t policy) {
   return reporting_errors([&] { register_autocast(name, static_cast<CastPolicy>(policy)); });
+}
+
+DRYNPU_API const char* drynpu_run_whole(const char* overload) {
+  return reporting_errors([&] { run_whole(overload); });
 }
 
 DRYNPU_API const char* drynpu_widen(const char* dtype_name) {

@@ -12,7 +12,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
-#include "allocator.h"
+#include "kernel_scope.h"
 #include "rules.h"
 
 namespace drynpu {
@@ -70,7 +70,8 @@ template <class Repeats>
 at::Tensor repeat(const at::Tensor& self, Repeats repeats, std::optional<int64_t> dim, std::optional<c10::SymInt> size) {
   static const Screen screen("repeat_interleave");
   screen.check(traits_of(self, self));
-  return at::native::repeat_interleave_symint(self, repeats, dim, std::move(size));
+  const auto steps = [&] { return at::native::repeat_interleave_symint(self, repeats, dim, std::move(size)); };
+  return as_one_kernel(self, steps);
 }
 
 // torch's composite copies with one more dimension, and the card's kernel does not: so two others are merged first.
@@ -134,12 +135,7 @@ at::Tensor attend(
     return run();
   }
   // The card needs room for little but the result, even where the CPU, as with dropout, builds the scores.
-  const at::Tensor result = [&] {
-    const OffTheBooks scratch;
-    return run();
-  }();
-  charge_late(result);
-  return result;
+  return as_one_kernel(query, run);
 }
 
 } // namespace

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "cards.h"
+#include "torch_compat.h"
 
 namespace drynpu {
 namespace {
@@ -79,6 +80,9 @@ at::Generator new_generator(c10::DeviceIndex card) {
 
 const at::Generator& default_generator(c10::DeviceIndex card) {
   const at::Generator& generator = default_generators[checked_card(card)];
+  if (!generator.defined()) { // only torch's Python functions do this first: not torch.ops, nor a loaded program
+    torch::utils::device_lazy_init(kNpu);
+  }
   TORCH_CHECK(generator.defined(), "The NPU is not initialised: call torch.npu.init() first.");
   return generator;
 }

@@ -31,6 +31,7 @@
 #include <unordered_set>
 
 #include "boxed_kernel.h"
+#include "kernel_scope.h"
 #include "primitives.h"
 #include "unboxed_kernel.h"
 
@@ -52,9 +53,10 @@ constexpr const char* kSparseDeviceGeneric[] = {
     "copy_sparse_to_sparse_", "clone", "zero_", "is_pinned", "_pin_memory"};
 
 // Composites that choose a kernel by device and would find none for ours, and those that are one kernel on the card.
+// Not `convolution`: torch.jit.trace records the `_convolution` inside it, which has to see the card's tensors.
 constexpr const char* kRunWholeOnHost[] = {
-    "convolution", "_convolution", "convolution_backward", "_nnpack_spatial_convolution", "binary_cross_entropy_with_logits",
-    "repeat"};
+    "_convolution", "convolution_backward", "_nnpack_spatial_convolution", "binary_cross_entropy_with_logits", "repeat",
+    "conj_physical_", "mode.values", "kaiser_window", "kaiser_window.periodic", "kaiser_window.beta"};
 
 // One dispatch key's kernels. The first kernel given for an operator stands.
 class Table {
@@ -170,6 +172,9 @@ void register_aliasing() {
   auto* library = new torch::Library(torch::Library::FRAGMENT, "drynpu", std::nullopt, __FILE__, __LINE__);
   library->def("host_aliases(Tensor[] tensors) -> Tensor[]", TORCH_FN(host_aliases));
   library->def("card_aliases(Tensor[] tensors, int card) -> Tensor[]", TORCH_FN(card_aliases));
+  library->def("enter_kernel() -> int", TORCH_FN(enter_kernel));
+  library->def("leave_kernel(int mark, Tensor[] results) -> ()", TORCH_FN(leave_kernel));
+  library->def("in_kernel() -> bool", TORCH_FN(in_kernel));
 }
 
 } // namespace

@@ -6,6 +6,8 @@
 
 #include <unordered_map>
 
+#include "kernel_scope.h"
+
 namespace drynpu {
 namespace {
 
@@ -82,6 +84,10 @@ std::string judge(const char* rule, std::string_view operator_name, const std::s
 }
 
 bool meet(const char* rule, std::string_view operator_name, const std::string& detail, const Traits& traits) {
+  // A mismatch is about the user's own tensors, whoever is working on them.
+  if (in_kernel() && std::string_view(rule) != "device-mismatch") {
+    return false;
+  }
   const std::string answer = judge(rule, operator_name, detail, traits);
   TORCH_CHECK(answer.empty() || answer == "applies", answer);
   return !answer.empty();

@@ -7,8 +7,7 @@
 
 #include <atomic>
 
-#include "allocator.h"
-#include "history.h"
+#include "kernel_scope.h"
 #include "notice.h"
 
 namespace drynpu {
@@ -17,17 +16,8 @@ enum class SyncDebugMode { kOff, kWarn, kError };
 
 inline std::atomic<SyncDebugMode> sync_debug_mode{SyncDebugMode::kOff};
 
-// What the formula of a fused operator does is the inside of one kernel on the card.
-inline bool is_inside_kernel() {
-  const Stack stack = torch::CapturedTraceback::gather(/*python=*/true, /*script=*/false, /*cpp=*/false);
-  const auto frames = torch::symbolize({stack.get()}).all_frames;
-  return is_off_the_books() || std::any_of(frames.begin(), frames.end(), [](const auto& frame) {
-           return frame.filename.find("/drynpu/device/ops/") != std::string::npos;
-         });
-}
-
 inline void note_sync() {
-  if (sync_debug_mode != SyncDebugMode::kOff && !is_inside_kernel()) {
+  if (sync_debug_mode != SyncDebugMode::kOff && !in_kernel()) {
     constexpr const char* kText = "called a synchronizing NPU operation";
     TORCH_CHECK(sync_debug_mode == SyncDebugMode::kWarn, kText);
     notice(kText);

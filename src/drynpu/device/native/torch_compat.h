@@ -38,5 +38,6 @@ TORCH_API Tensor cached_cast(at::ScalarType to_type, const Tensor& arg, c10::Dev
 } // namespace at::autocast
 
 namespace torch::utils {
+TORCH_API void device_lazy_init(at::DeviceType device_type);
 TORCH_API void set_requires_device_init(at::DeviceType device_type, bool value);
 } // namespace torch::utils

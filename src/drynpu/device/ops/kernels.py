@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
 
+from drynpu.device.kernel_scope import one_kernel
 from drynpu.device.ops.call import Call, Out
-from drynpu.device.ops.registry import Operator
+from drynpu.device.ops.registry import Backward, Operator
 
 # The vendor gives these operators no autocast policy: they take what they are handed. So must their formulas.
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
@@ -78,10 +81,12 @@ class Kernels:
             call.results = self.operator.plan(call)
         return call
 
+    @one_kernel
     def composite(self, /, *args: Any, **kwargs: Any) -> Any:
         with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
             return self.operator.formula(self.begin(args, kwargs))
 
+    @one_kernel
     def device(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self.begin(args, kwargs)
         with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
@@ -97,12 +102,33 @@ class Kernels:
             with torch._C._AutoDispatchBelowAutograd():
                 return self.op.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
 
+        if forward_ad._current_level >= 0:
+            self.refuse_tangents(self.bind(args, kwargs))
         if not (torch.is_grad_enabled() and _any_requires_grad([*args, *kwargs.values()])):
             return run()
         if self.operator.detour and (results := self.operator.detour(self.begin(args, kwargs))):
             return results
         arguments = self.bind(args, kwargs)
-        return self.pack(self.node.apply(self.operator, arguments, run, *(tensor for _, tensor in _tensors(arguments))))
+        tangents_were_on = torch._C._is_fwd_grad_enabled()
+
+        def run_for_outer_transforms() -> Any:
+            """A node's forward starts with both modes of differentiation off."""
+            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(tangents_were_on):
+                return run()
+
+        inputs = (tensor for _, tensor in _tensors(arguments))
+        if not torch._C._are_functorch_transforms_active():
+            return self.pack(self.node.apply(self.operator, arguments, run, *inputs))
+        with enable_single_level_autograd_function():
+            return self.pack(self.node.apply(self.operator, arguments, run_for_outer_transforms, *inputs))
+
+    def refuse_tangents(self, arguments: dict[str, Any]) -> None:
+        for name, tensor in _tensors(arguments):
+            if tensor.is_floating_point() and forward_ad.unpack_dual(tensor).tangent is not None:
+                raise NotImplementedError(
+                    f"Trying to use forward AD with {self.operator.name} that does not support it: {name} has a "
+                    "tangent. Use reverse mode, or torch's own operators."
+                )
 
 
 def _as_sequence(results: Any) -> Sequence[Any]:
@@ -134,8 +160,11 @@ def warn_of_no_backward(name: str) -> None:
     )
 
 
-class _Node(torch.autograd.Function):
-    """Used in place of torch.library.register_autograd, which refuses keyword-only tensors."""
+class _Node(torch.autograd.function._SingleLevelFunction):
+    """In place of torch.library.register_autograd, which refuses keyword-only tensors and torch.func.
+
+    The dispatcher calls the autograd kernel once for each transform, so a node serves one level.
+    """
 
     @staticmethod
     def forward(ctx: Any, operator: Operator, arguments: dict[str, Any], run: Any, *_: Tensor) -> tuple[Any, ...]:
@@ -152,12 +181,21 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        backward, found = ctx.operator.backward, {}
+        backward = ctx.operator.backward
+        found: list[Tensor | None] = [None] * len(ctx.inputs)
+        if backward is None and ctx.operator.is_gradient:
+            raise NotImplementedError(f"{ctx.operator.name} has no derivative, so there is no double backward.")
         if backward is None:
             warn_of_no_backward(ctx.operator.name)
         elif any(grads[index] is not None for index in backward.differentiable):
             saved = dict(zip(backward.saves, ctx.saved_tensors, strict=True))
             call = Call(ctx.operator.name, ctx.options | {key: saved[key] for key in saved if isinstance(key, str)})
             call.results = [saved.get(index, result) for index, result in enumerate(ctx.results)]
-            found = backward.gradients(call, *(grads[index] for index in backward.differentiable))
-        return None, None, None, *(found.get(name) for name in ctx.inputs)
+            found = _gradients(backward, call, [grads[index] for index in backward.differentiable], ctx.inputs)
+        return None, None, None, *found
+
+
+@one_kernel
+def _gradients(backward: Backward, call: Call, grads: list[Tensor | None], inputs: list[str]) -> list[Tensor | None]:
+    by_name = backward.gradients(call, *grads)
+    return [by_name.get(name) for name in inputs]

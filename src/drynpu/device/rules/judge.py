@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from types import CodeType, FrameType
 
 import torch
 
@@ -12,21 +11,9 @@ from drynpu.device import core
 from drynpu.device.rules.enforce import is_allowed, meet
 from drynpu.device.runtime import options
 from drynpu.device.untraced import untraced
-from drynpu.findings.locate import frames
 
 APPLIES = "applies"  # the answer for a note that changes what the call does
 _KERNEL_NAMES = {"copy": "aclnnInplaceCopy", "fill": "aclnnInplaceFillScalar", "zero": "aclnnInplaceZero"}
-# Code that stands in for the vendor's own, whose steps the card never takes.
-_STAND_INS = (
-    *(f"drynpu.device.{module}" for module in ("batch_norm", "hccl", "ops", "recurrent")),
-    *("torch.amp.grad_scaler", "torch._tensor_str"),
-)
-_PASSING_THROUGH = (
-    *(__name__, "drynpu.device.transfer"),
-    *("torch._ops", "torch._library", "torch.library", "torch._compile", "torch.utils._device"),
-)
-# These are about the user's own tensors, whoever is working on them.
-_ALWAYS = ("device-mismatch", "out-of-memory")
 
 _library = torch.library.Library("drynpu", "FRAGMENT")
 
@@ -34,6 +21,8 @@ _library = torch.library.Library("drynpu", "FRAGMENT")
 def register() -> None:
     _library.define("judge(str rule, str operator, str dtypes, int rank, str detail) -> str")
     _library.impl("judge", untraced(_judge), "CPU")
+    for operator in rules.WHOLE.split():
+        core.call("run_whole", operator)
     for operator, limits in rules.limits().items():
         for limit in limits:
             core.call("watch", operator, ",".join(limit.dtypes), limit.max_rank)
@@ -41,12 +30,9 @@ def register() -> None:
 
 def _judge(rule: str, operator: str, dtypes: str, rank: int, detail: str) -> str:
     """An error's text, APPLIES, or nothing. With no `rule`, the table of limits decides."""
-    caller = next((frame for frame in frames() if not _module(frame).startswith(_PASSING_THROUGH)), None)
-    if caller and _module(caller).startswith(_STAND_INS) and rule not in _ALWAYS:
-        return ""
     if not rule:
         return apply_limits(operator, dtypes.split(","), rank)
-    if is_allowed(rule) or not _holds(rule, operator, detail, caller):
+    if is_allowed(rule) or not _holds(rule, operator, detail):
         return ""
     refusal = meet(rule, dtype=dtypes, detail=detail, brief=detail.partition(" (")[0], **_facts(operator, rank))
     return APPLIES if rules.RULES[rule].severity == "note" else refusal
@@ -70,25 +56,11 @@ def apply_limits(operator: str, dtypes: list[str], rank: int) -> str:
     return ""
 
 
-def _holds(rule: str, operator: str, detail: str, caller: FrameType | None) -> bool:
+def _holds(rule: str, operator: str, detail: str) -> bool:
     if rule == "device-mismatch":  # the vendor's tests write to a host tensor through indices on the card
         return not (operator == "_index_put_impl" and "and cpu! (when checking argument 'self'" in detail)
     if rule == "complex-jit":
         return not options.is_jit_compile_false()
     if rule == "sparse-kernel":
         return operator in rules.SPARSE_PRODUCTS.split()
-    if rule == "channels-last" and operator != "to":
-        # torch's composites make these two calls too, in places where the card has a kernel of its own.
-        return caller is not None and _asks_for_a_format(caller.f_code, operator)
     return True
-
-
-def _asks_for_a_format(code: CodeType, function: str) -> bool:
-    if torch._guards.TracingContext.try_get() and code.co_name in ("run_node", "<lambda>"):
-        return True  # Dynamo, making the user's call
-    constants = [item for value in code.co_consts for item in (value if isinstance(value, tuple) else (value,))]
-    return function in code.co_names and "memory_format" in constants
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))

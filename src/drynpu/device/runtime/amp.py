@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from drynpu.device.kernel_scope import one_kernel
 from drynpu.device.runtime import hardware
 from drynpu.device.runtime.devices import is_available
 from drynpu.device.runtime.lifecycle import _lazy_init
@@ -87,6 +88,9 @@ class GradScaler(torch.amp.GradScaler):
         if self._enabled and isinstance(outputs, torch.Tensor) and outputs.device.type != "npu":
             raise ValueError(f"Device type of outputs should be npu, not {outputs.device.type}.")
         return super().scale(outputs)
+
+    # torch's takes the scale's reciprocal in float64, and the vendor's does not.
+    unscale_ = one_kernel(torch.amp.GradScaler.unscale_)
 
     def _unscale_grads_(self, *args: Any, **kwargs: Any) -> dict[torch.device, torch.Tensor]:
         found_inf = super()._unscale_grads_(*args, **kwargs)
