@@ -42,6 +42,8 @@ def _plan(call: Call) -> list[Out]:
 
 
 def _gradients(call: Call, grad: Tensor) -> dict[str, Tensor | None]:
+    if torch.is_grad_enabled():  # log_prob is cut off from the input, so a second derivative would silently be zero
+        grad = grad.where(torch.ones_like(grad, dtype=torch.bool), call.results[0])
     tensors = grad, call.results[1], call.target, call.weight, None, None
     options = call.reduction, call.ignore_index, call.label_smoothing
     return {"input": torch.ops.npu.npu_cross_entropy_loss_backward(*tensors, *options)}
@@ -50,7 +52,7 @@ def _gradients(call: Call, grad: Tensor) -> dict[str, Tensor | None]:
 @operator(
     "npu_cross_entropy_loss",
     _plan,
-    backward=Backward(_gradients, saves=("target", "weight", 1)),
+    backward=Backward(_gradients, saves=("target", "weight", 0, 1)),
     limits="2-D input; a reduced loss has shape `[1]`. Refused: z-loss",
 )
 def cross_entropy_loss(call: Call) -> list[Tensor]:

@@ -36,6 +36,10 @@ class Operator(NamedTuple):
     def name(self) -> str:
         return self.overload.partition(".")[0]
 
+    @property
+    def is_gradient(self) -> bool:
+        return bool({"backward", "grad"}.intersection(self.name.split("_")))
+
 
 OPERATORS: dict[str, Operator] = {}
 
