@@ -2,6 +2,8 @@
 
 import sys
 
+BAD_INPUT = 2  # the exit status
+
 
 class DrynpuError(RuntimeError):
     """Bad input or an unfit machine. The message names the cause and the cure."""

@@ -1,37 +1,43 @@
-"""`pytest --drynpu`. Without the option, this plugin does nothing and imports nothing of the device."""
+"""`pytest --drynpu`. Without the option, this plugin changes nothing and imports nothing of the device."""
 
 from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any
 
 import pytest
 
 from drynpu.errors import DrynpuError
-
-_CHOICES = ("chip", "devices", "memory", "force", "allow", "keep_going", "report", "format")
+from drynpu.options import OPTIONS, PYTEST_PREFIX
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("drynpu", "a dry run for the Ascend NPU").addoption
-    add("--drynpu", action="store_true", help="run the tests with a simulated npu device")
-    add("--drynpu-chip", metavar="CHIP", help="the chip to simulate (DRYNPU_CHIP)")
-    add("--drynpu-devices", metavar="N", help="the number of cards (DRYNPU_DEVICES)")
-    add("--drynpu-memory", metavar="SIZE", help="the memory of each card (DRYNPU_MEMORY)")
-    add("--drynpu-force", action="store_true", help="simulate even beside a real card (DRYNPU_FORCE)")
-    add("--drynpu-allow", metavar="RULE", action="append", help="turn a rule off (DRYNPU_ALLOW)")
-    add("--drynpu-keep-going", action="store_true", help="record refusals and carry on (DRYNPU_KEEP_GOING)")
-    add("--drynpu-report", metavar="FILE", action="append", help="write a .json or .html report (DRYNPU_REPORT)")
-    add("--drynpu-format", metavar="text|github", help="how to print findings (DRYNPU_FORMAT)")
+    add("--drynpu", action="store_true", help="Run the tests with a simulated npu device.")
+    for option in OPTIONS:
+        takes: dict[str, Any] = {"metavar": option.metavar, "action": "append" if option.repeats else "store"}
+        takes = takes if option.metavar else {"action": "store_true"}
+        add(option.flag(PYTEST_PREFIX), help=f"{option.help} [env: {option.variable}]", **takes)
 
 
 # This early because a conftest.py usually imports torch, and libraries that look for a card on import.
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    options = early_config.known_args_namespace
-    if options.drynpu:
+    given = early_config.known_args_namespace
+    values = {option.name: getattr(given, f"drynpu_{option.name}") for option in OPTIONS}
+    if given.drynpu:
         from drynpu.pytest_session import DryRunSession
 
+        capture = early_config.pluginmanager.getplugin("capturemanager")
         try:
-            early_config.pluginmanager.register(DryRunSession(options), "drynpu-session")
+            with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+                early_config.pluginmanager.register(DryRunSession(early_config, values), "drynpu-session")
         except DrynpuError as error:
             raise pytest.UsageError(f"drynpu: {error}") from None
-    elif stray := next((name for name in _CHOICES if getattr(options, f"drynpu_{name}")), None):
-        raise pytest.UsageError(f"--drynpu-{stray.replace('_', '-')} needs --drynpu")
+    elif stray := next((option for option in OPTIONS if values[option.name]), None):
+        raise pytest.UsageError(f"{stray.flag(PYTEST_PREFIX)} needs --drynpu")
+    if os.environ.get("DRYNPU_FINDINGS_DIR"):  # ours, or that of `drynpu run`
+        from drynpu.pytest_session import Outcomes
+
+        early_config.pluginmanager.register(Outcomes(), "drynpu-outcomes")

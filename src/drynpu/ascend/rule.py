@@ -16,3 +16,4 @@ class Rule:
     code: str = ""
     error: type[Exception] = RuntimeError
     has_result: bool = True  # False for a call that is wrong on any device, which cannot be allowed
+    fails_run: bool = False  # even if the program catches the error, or never sees it

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -220,12 +220,18 @@ def limits_met(operator: str, dtypes: Iterable[str], rank: int) -> list[tuple[Li
     return met
 
 
-def parse_rule_names(texts: Iterable[str]) -> frozenset[str]:
+def known_rule_names(texts: Iterable[str], known: Collection[str]) -> frozenset[str]:
     """Names separated by commas or spaces, in any letter case and with `_` for `-`."""
     names = frozenset(re.findall(r"[^\s,;\uff0c]+", " ".join(texts).lower().replace("_", "-")))
-    for name in sorted(names - RULES.keys()):
-        close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, RULES, n=1))
+    for name in sorted(names.difference(known)):
+        close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, n=1))
         raise DrynpuError(f"unknown rule {name!r}.{close} `drynpu rules` lists them.")
+    return names
+
+
+def parse_rule_names(texts: Iterable[str]) -> frozenset[str]:
+    """Of rules to allow."""
+    names = known_rule_names(texts, RULES)
     for name in sorted(name for name in names if not RULES[name].has_result):
         raise DrynpuError(f"{name} cannot be allowed: such a call has no result on any device.")
     return names

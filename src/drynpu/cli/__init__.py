@@ -11,9 +11,7 @@ from drynpu.cli.consistency import audit, check, support, verify
 from drynpu.cli.doctor import doctor
 from drynpu.cli.rules import rules
 from drynpu.cli.run import run
-from drynpu.errors import DrynpuError, say
-
-BAD_INPUT = 2
+from drynpu.errors import BAD_INPUT, DrynpuError, say
 
 
 class _Commands(click.Group):

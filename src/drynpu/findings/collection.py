@@ -1,81 +1,82 @@
-"""A launcher's side of the findings: set up before the job, and report after it."""
+"""A launcher's side of the findings: set up before the job, and report after it, even if the launcher dies."""
 
 from __future__ import annotations
 
-import dataclasses
-import json
+import contextlib
 import os
+import pickle
 import shutil
+import subprocess
+import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from drynpu.errors import DrynpuError
-from drynpu.files import write_file
-from drynpu.findings import text
-from drynpu.findings.merge import Report, merge
-from drynpu.findings.policy import SPOOL_VARIABLE
-from drynpu.version import __version__
+from drynpu.findings import baseline, spool
+from drynpu.findings.merge import merge
+from drynpu.findings.policy import Policy
+from drynpu.findings.report import Report
+from drynpu.findings.reporting import Reporting
+from drynpu.settings import Settings
 
-FORMATS = ("text", "github")
-REPORT_VERSION = 1
+# A shell waits, out of the way of the job's signals and its list of children. Only if the pipe closes with no word
+# from the launcher does it start a Python.
+_WATCHER = 'exec 3<&0 4<&1 >/dev/null; { read word <&3 || exec "$0" -c "$1" "$2" <&4; } &'
+_AFTERMATH = "import pickle, sys; sys.path[0] = sys.argv[1]; pickle.load(sys.stdin.buffer).report_a_crash()"
 
 
 class Collection:
-    """Checks its arguments, so that a report cannot be lost after a long job."""
+    """Of the processes that start from now on, with the settings and the policy of this environment."""
 
-    def __init__(self, reports: Sequence[str], output_format: str | None) -> None:
-        # Taken out, or a launcher inside the job would write to the same files.
-        from_environment = filter(None, os.environ.pop("DRYNPU_REPORT", "").split(os.pathsep))
-        self._paths = [_checked(name) for name in reports or from_environment]
-        self._format = (output_format or os.environ.get("DRYNPU_FORMAT") or "text").strip().lower()
-        if self._format not in FORMATS:
-            raise DrynpuError(f"unknown format {self._format!r}. Choose {' or '.join(FORMATS)}.")
+    def __init__(self, reporting: Reporting) -> None:
+        self.reporting = reporting
+        self._machine, self._keep_going = str(Settings.read()), Policy.read().keep_going
+        outer = spool.find()
+        self.outer = outer if outer and os.access(outer / spool.MARKER, os.W_OK) else None
+        self.folder = spool.create(self.outer)
+        self._to_watcher: int | None = None
+        if self.outer and not reporting.baseline:
+            reporting.baseline = baseline.left_in(self.outer)
+        if reporting.baseline:
+            reporting.baseline.leave_in(self.folder)
 
-    def start(self) -> None:
-        try:
-            self._spool = Path(tempfile.mkdtemp(prefix="drynpu-findings-"))
-        except OSError as error:
-            raise DrynpuError(f"cannot create a temporary folder ({error}). Set TMPDIR.") from None
-        os.environ[SPOOL_VARIABLE] = str(self._spool)
+    def watch(self) -> None:
+        """Leaves a process behind that reports if this one is killed or crashes."""
+        with contextlib.suppress(OSError), tempfile.TemporaryFile() as state:
+            pickle.dump(self, state)
+            state.seek(0)
+            from_us, self._to_watcher = os.pipe()
+            os.register_at_fork(after_in_child=self._drop_watcher)
+            command = ["/bin/sh", "-c", _WATCHER, sys.executable, _AFTERMATH, str(Path(__file__).parents[2])]
+            try:
+                subprocess.run(command, stdin=from_us, stdout=state, start_new_session=True, check=False)
+            finally:
+                os.close(from_us)
 
-    def finish(self) -> Report:
-        report = merge(self._spool)
-        shutil.rmtree(self._spool, ignore_errors=True)
-        os.environ.pop(SPOOL_VARIABLE, None)
-        return report
+    def _drop_watcher(self) -> None:
+        if self._to_watcher is not None:
+            os.close(self._to_watcher)
+            self._to_watcher = None
 
-    def lines(self, report: Report, by_test: bool = False) -> list[str]:
-        return list(text.github_annotations(report) if self._format == "github" else text.summary(report, by_test))
+    def finish(self, exit_status: int, incomplete: str | None = None) -> tuple[Report, list[str]]:
+        """The report, and what went wrong in writing it."""
+        report = Report(exit_status=exit_status, machine=self._machine, incomplete=incomplete)
+        lost = merge(self.folder, report, self._keep_going)
+        report.exit_status = report.exit_status or int(lost)
+        self.reporting.judge(report)
+        problems = self.reporting.write(report)
+        self.close()
+        return report, problems
 
-    def write(self, report: Report, command: Sequence[str], exit_status: int, machine: str) -> None:
-        run = {"command": list(command), "exit_status": exit_status, "machine": machine}
-        for path in self._paths:
-            content = _json(report, run) if path.suffix.lower() == ".json" else _html(report, run)
-            # A file name that is not UTF-8 is shown with escapes.
-            write_file(path, content.encode(errors="backslashreplace").decode())
+    def close(self) -> None:
+        if self._to_watcher is not None:
+            with contextlib.suppress(OSError):
+                os.write(self._to_watcher, b"\n")
+            self._drop_watcher()
+        if not self.outer:
+            shutil.rmtree(self.folder, ignore_errors=True)
+        spool.announce(self.outer)
 
-
-def _json(report: Report, run: dict[str, Any]) -> str:
-    facts = {"version": REPORT_VERSION, "drynpu": __version__, "simulated": True, **run, **dataclasses.asdict(report)}
-    return json.dumps(facts, indent=1) + "\n"
-
-
-def _html(report: Report, run: dict[str, Any]) -> str:
-    from drynpu.findings import page  # jinja2 is slow to import
-
-    return page.render(report, run)
-
-
-def _checked(name: str) -> Path:
-    path = Path(os.path.abspath(os.path.expanduser(name)))
-    if path.suffix.lower() not in (".json", ".html", ".htm"):
-        raise DrynpuError(f"cannot tell the format of the report {name!r}. End its name in .json or .html.")
-    try:
-        if path.is_dir():
-            raise DrynpuError(f"cannot write the report {name!r}: it is a folder.")
-        tempfile.TemporaryFile(dir=path.resolve().parent).close()
-    except OSError as error:
-        raise DrynpuError(f"cannot write the report {name!r}: {error.strerror}. Choose another folder.") from None
-    return path
+    def report_a_crash(self) -> None:
+        report, problems = self.finish(1, "the run crashed or was killed")
+        with contextlib.suppress(OSError):  # nobody is reading any more
+            print("", *self.reporting.lines(report, by_test=True), *problems, sep="\n", file=sys.stderr)

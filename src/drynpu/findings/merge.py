@@ -2,62 +2,49 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from drynpu.findings import spool
 from drynpu.findings.record import TIMELINE_WORDS
+from drynpu.findings.report import CardUse, Finding, Report
 
 
-@dataclass
-class Finding:
-    rule: str
-    severity: str
-    message: str
-    file: str | None
-    line: int | None
-    count: int
-    cure: str
-    tests: dict[str, int] = field(default_factory=dict)  # its count in each
-    ranks: list[int] = field(default_factory=list)
+def merge(folder: Path, report: Report, keep_going: bool) -> bool:
+    """Fills in the report, and returns whether a record of the run's own was lost.
+
+    What a launcher inside the job found is listed too. That one has set its own exit status by it, so it fails this
+    run only if this one keeps going as well.
+    """
+    merger, lost = _Merger(report), False
+    for part in spool.with_inner(folder):
+        try:
+            merger.read(part, can_fail=part == folder or keep_going)
+            loss = spool.loss(part)
+        except (OSError, ValueError, LookupError, TypeError):
+            loss = spool.loss(part) or f"a record in {part} is damaged"
+        report.incomplete = report.incomplete or loss
+        lost |= bool(loss) and (part == folder or keep_going)
+    merger.finish()
+    return lost
 
 
-@dataclass
-class CardUse:
-    """By one process."""
+class _Merger:
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._findings: dict[tuple[Any, ...], Finding] = {}
+        self._has_passed: dict[str, bool] = {}
 
-    card: int
-    pid: int
-    capacity: int
-    peak_allocated: int
-    peak_reserved: int
-    # Seconds since the run's first allocation, the most allocated then, what stayed allocated, and reserved.
-    timeline: list[list[float]]
+    def read(self, folder: Path, can_fail: bool) -> None:
+        for entry in (entry for path in folder.glob("*.tests") for entry in _entries(path)):
+            self._has_passed[entry["test"]] = self._has_passed.get(entry["test"], True) and not entry["failed"]
+        for stem in sorted({path.stem for suffix in ("jsonl", "counts") for path in folder.glob(f"*.{suffix}")}):
+            self._read_process(folder / f"{stem}.jsonl", can_fail)
 
-
-@dataclass
-class Report:
-    findings: list[Finding]
-    memory: list[CardUse]
-    kept_going: bool  # past a refusal
-
-    def count(self, severity: str) -> int:
-        return sum(finding.severity == severity for finding in self.findings)
-
-    def fullest_cards(self) -> list[CardUse]:
-        """For each card, the process that used most of it."""
-        by_card = {use.card: use for use in sorted(self.memory, key=lambda use: use.peak_reserved)}
-        return [by_card[card] for card in sorted(by_card)]
-
-
-def merge(spool: Path) -> Report:
-    findings: dict[tuple[Any, ...], Finding] = {}
-    report = Report([], [], False)
-    for path in sorted(spool.glob("*.jsonl")):
+    def _read_process(self, path: Path, can_fail: bool) -> None:
         process: dict[str, Any] = {}
         counts = _words(path.with_suffix(".counts"))
         for entry in _entries(path):
@@ -66,36 +53,37 @@ def merge(spool: Path) -> Report:
             elif "card" in entry:
                 words = _words(path.with_suffix(f".card{entry['card']}"))
                 if len(words) == TIMELINE_WORDS and words[0]:
-                    report.memory.append(_card_use(entry, process["pid"], words))
+                    self._report.memory.append(_card_use(entry, process["pid"], words))
             else:
-                _add(findings, entry, max(counts[entry["slot"]], 1) if counts else 1, process.get("rank") or "")
-                report.kept_going |= entry["kept_going"]
-    report.findings = sorted(
-        findings.values(), key=lambda f: (f.severity != "error", f.file or "", f.line or 0, f.rule)
-    )
-    start = min((use.timeline[0][0] for use in report.memory), default=0)
-    for use in report.memory:
-        for point in use.timeline:
-            point[0] = round(point[0] - start, 4)
-    return report
+                count = counts[entry["slot"]] if entry["slot"] < len(counts) else 0
+                self._add(entry, max(count, 1), process["rank"] or "", can_fail)
 
+    def _add(self, entry: dict[str, Any], count: int, rank: str, can_fail: bool) -> None:
+        new = Finding(count=0, **entry["finding"])
+        fails, new.fails = new.fails and can_fail, False
+        key = new.rule, entry["subject"], new.file, new.line, new.library_file, new.library_line
+        finding = self._findings.setdefault(key, new)
+        finding.count += count
+        finding.fails |= fails
+        finding.kept_going |= new.kept_going
+        if test := entry["test"]:
+            finding.tests[test] = finding.tests.get(test, 0) + count
+        if rank.isdecimal():
+            finding.ranks = sorted({*finding.ranks, int(rank)})
 
-def _add(findings: dict[tuple[Any, ...], Finding], entry: dict[str, Any], count: int, rank: str) -> None:
-    new = Finding(
-        entry["rule"],
-        entry["severity"],
-        entry["message"],
-        entry["file"] or None,
-        entry["line"] or None,
-        0,
-        entry["cure"],
-    )
-    finding = findings.setdefault((new.rule, entry["subject"], new.file, new.line), new)
-    finding.count += count
-    if test := entry["test"]:
-        finding.tests[test] = finding.tests.get(test, 0) + count
-    if rank.isdecimal():
-        finding.ranks = sorted({*finding.ranks, int(rank)})
+    def finish(self) -> None:
+        report = self._report
+        report.findings = list(self._findings.values())
+        report.kept_going = any(finding.kept_going for finding in report.findings)
+        job_passed = report.exit_status == 0
+        for finding in report.findings:
+            tests_passed = bool(finding.tests) and all(self._has_passed.get(test) for test in finding.tests)
+            was_raised = finding.severity == "error" and not (finding.kept_going or finding.fails)
+            finding.expected = was_raised and (job_passed or tests_passed)
+        start = min((use.timeline[0][0] for use in report.memory), default=0)
+        for use in report.memory:
+            for point in use.timeline:
+                point[0] = round(point[0] - start, 4)
 
 
 def _card_use(entry: dict[str, Any], pid: int, words: array[int]) -> CardUse:
@@ -108,9 +96,8 @@ def _card_use(entry: dict[str, Any], pid: int, words: array[int]) -> CardUse:
 
 
 def _entries(path: Path) -> Iterator[dict[str, Any]]:
-    for line in path.read_text(encoding="ascii", errors="replace").splitlines():
-        with contextlib.suppress(json.JSONDecodeError):  # cut short by a kill
-            yield json.loads(line)
+    # What follows the last newline is still being written, or its writer has told of the loss.
+    return map(json.loads, path.read_bytes().split(b"\n")[:-1])
 
 
 def _words(path: Path) -> array[int]:

@@ -8,17 +8,17 @@ from typing import Any
 import jinja2
 
 from drynpu.findings import text
-from drynpu.findings.merge import CardUse, Report
+from drynpu.findings.report import CardUse, Report
 
 WIDTH, HEIGHT = 760, 180
 
 
-def render(report: Report, run: dict[str, Any]) -> str:
+def render(report: Report) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     template = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("report.html")
     seconds = max((use.timeline[-1][0] for use in report.memory), default=0) * 1.02 or 0.01
     plots = [_plot(use, report, seconds) for use in report.fullest_cards()]
-    return template.render(report=report, run=run, text=text, plots=plots, seconds=seconds, width=WIDTH, height=HEIGHT)
+    return template.render(report=report, text=text, plots=plots, seconds=seconds, width=WIDTH, height=HEIGHT)
 
 
 def _plot(fullest: CardUse, report: Report, seconds: float) -> dict[str, Any]:

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from drynpu.ascend.rules import parse_rule_names
 from drynpu.settings import is_on
 
-SPOOL_VARIABLE = "DRYNPU_FINDINGS_DIR"
-
 
 @dataclass(frozen=True)
 class Policy:
@@ -18,9 +16,9 @@ class Policy:
     keep_going: bool
 
     @classmethod
-    def read(cls, allow: Iterable[str] = (), keep_going: bool = False) -> Policy:
+    def read(cls, allow: Iterable[str] | None = None, keep_going: bool = False) -> Policy:
         """Rules that are given add to those in the environment."""
-        given = [allow] if isinstance(allow, str) else allow
+        given = [allow] if isinstance(allow, str) else allow or ()
         return cls(
             parse_rule_names([*given, os.environ.get("DRYNPU_ALLOW", "")]), is_on("DRYNPU_KEEP_GOING", keep_going)
         )

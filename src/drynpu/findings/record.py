@@ -5,17 +5,23 @@ A finding is described once, in a line of `.jsonl`; its count and each card's me
 
 from __future__ import annotations
 
+import contextlib
 import json
+import linecache
 import mmap
 import os
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from drynpu.findings.locate import Place
-from drynpu.findings.policy import SPOOL_VARIABLE
+from drynpu.ascend.rule import Rule
+from drynpu.errors import say
+from drynpu.findings import baseline, spool
+from drynpu.findings.locate import NOWHERE, Place, places
+from drynpu.findings.policy import Policy
 
 MAX_FINDINGS = 10_000  # distinct ones in a process; later ones are counted by rule, with no line
 TIMELINE_WORDS = 4 + 3 * 512  # Timeline in the native core
@@ -23,41 +29,87 @@ _SPARE_SLOTS = 1000
 
 
 class Recorder:
-    def __init__(self, spool: Path) -> None:
-        self._stem = spool / f"{os.getpid()}-{uuid.uuid4().hex[:8]}"
-        self._slots: dict[tuple[Any, ...], int] = {}
+    """Writes nothing until there is something to record, and tells the launcher if it cannot."""
+
+    def __init__(self, folder: Path, keep_going: bool, marker: mmap.mmap | None = None) -> None:
+        self.folder, self.keep_going = folder, keep_going
+        self.marker = marker
+        with contextlib.suppress(OSError, ValueError), open(folder / spool.MARKER, "r+b") as file:
+            self.marker = marker or mmap.mmap(file.fileno(), 0)  # now: later it may lack the rights, or a descriptor
+        self._stem = folder / f"{os.getpid()}-{uuid.uuid4().hex[:8]}"
+        self._rank = os.environ.get("RANK")
+        self._slots: dict[tuple[Any, ...], tuple[int, bool]] = {}
         self._lock = threading.RLock()
-        self._counts = memoryview(self._mapped("counts", MAX_FINDINGS + _SPARE_SLOTS)).cast("q")
-        self._write(pid=os.getpid(), rank=os.environ.get("RANK"))
+        self._has_begun = self._has_failed = False
 
-    def count(self, rule: str, subject: str, place: Place, describe: Callable[[], dict[str, Any]]) -> None:
+    def add(self, rule: Rule, subject: str, message: Callable[[], str], traced: Iterable[Place]) -> bool:
         test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
-        key = rule, subject, place, test
-        with self._lock:
+        key = rule.name, subject, *places(traced), test
+        with self._or_tell_the_launcher():
             if key not in self._slots and len(self._slots) >= MAX_FINDINGS:
-                place, test = ("", 0), ""
-                key = rule, "", place, test
+                key = rule.name, "", NOWHERE, NOWHERE, ""
             if key not in self._slots:
-                self._slots[key] = len(self._slots)
-                self._write(
-                    slot=self._slots[key],
-                    rule=rule,
-                    subject=key[1],
-                    file=place[0],
-                    line=place[1],
-                    test=test,
-                    **describe(),
-                )
-            self._counts[self._slots[key]] += 1
+                self._slots[key] = len(self._slots), self._describe(rule, message(), *key[1:])
+            slot, goes_on = self._slots[key]
+            self._counts[slot] += 1
+            return goes_on
+        return False
 
-    def timeline(self, card: int, capacity: int) -> mmap.mmap:
+    def timeline(self, card: int, capacity: int) -> mmap.mmap | None:
         """Memory for the native core to keep a card's history in."""
-        self._write(card=card, capacity=capacity)
-        return self._mapped(f"card{card}", TIMELINE_WORDS)
+        with self._or_tell_the_launcher():
+            self._write(card=card, capacity=capacity)
+            return self._mapped(f"card{card}", TIMELINE_WORDS)
+        return None
+
+    def _describe(self, rule: Rule, message: str, subject: str, place: Place, library: Place, test: str) -> bool:
+        file, line = place
+        linecache.checkcache(file)
+        fingerprint = baseline.fingerprint(linecache.getline(file, line) or f"{line or message}")
+        goes_on = rule.severity == "error" and rule.has_result and not rule.fails_run
+        if goes_on and not self.keep_going:
+            goes_on = bool(self._baseline and self._baseline.kept_going_at(rule.name, file, line, fingerprint))
+        finding: dict[str, Any] = {"rule": rule.name, "severity": rule.severity, "message": message, "cure": rule.cure}
+        where = {"file": file, "line": line, "library_file": library[0], "library_line": library[1]}
+        finding |= {name: value or None for name, value in where.items()}
+        self._write(
+            slot=len(self._slots),
+            subject=subject,
+            test=test,
+            finding={**finding, "fingerprint": fingerprint, "kept_going": goes_on, "fails": goes_on or rule.fails_run},
+        )
+        return goes_on
+
+    @cached_property
+    def _baseline(self) -> baseline.Baseline | None:
+        return baseline.left_in(self.folder)
+
+    @cached_property
+    def _counts(self) -> memoryview:
+        return memoryview(self._mapped("counts", MAX_FINDINGS + _SPARE_SLOTS)).cast("q")
+
+    @contextlib.contextmanager
+    def _or_tell_the_launcher(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except OSError as error:
+            if self._has_failed:
+                return
+            self._has_failed = True
+            with contextlib.suppress(OSError):
+                if self.marker:
+                    self.marker[0] = 1
+                else:
+                    (self.folder / spool.MARKER).unlink()
+            with contextlib.suppress(OSError):
+                say(f"process {os.getpid()} cannot record its findings in {self.folder}: {error.strerror}")
 
     def _write(self, **entry: Any) -> None:
+        entries = [entry] if self._has_begun else [{"pid": os.getpid(), "rank": self._rank}, entry]
         with open(f"{self._stem}.jsonl", "a", encoding="ascii") as file:
-            file.write(json.dumps(entry) + "\n")
+            file.write("".join(json.dumps(entry) + "\n" for entry in entries))
+        self._has_begun = True
 
     def _mapped(self, suffix: str, words: int) -> mmap.mmap:
         with open(f"{self._stem}.{suffix}", "w+b") as file:
@@ -66,15 +118,42 @@ class Recorder:
             return mmap.mmap(file.fileno(), 0)
 
 
-_recorders: dict[int, Recorder | None] = {}
+_recorder: Recorder | None = None
+_has_looked = False
+on_change: list[Callable[[], None]] = []  # for whoever holds memory of the recorder's
 
 
 def recorder() -> Recorder | None:
     """This process's, if a launcher is collecting."""
-    pid = os.getpid()
-    if pid not in _recorders:
-        try:
-            _recorders[pid] = Recorder(Path(spool)) if (spool := os.environ.get(SPOOL_VARIABLE)) else None
-        except OSError:  # the launcher has gone
-            _recorders[pid] = None
-    return _recorders[pid]
+    return _recorder
+
+
+def join_the_run() -> None:
+    """As the device starts, since the program may clear its environment afterwards."""
+    if not _has_looked:
+        if folder := spool.find():
+            spool.restore_settings(folder)
+        record_in(folder)
+
+
+def record_in(folder: Path | None) -> None:
+    global _recorder, _has_looked
+    _recorder, _has_looked = Recorder(folder, Policy.read().keep_going) if folder else None, True
+    for callback in on_change:
+        callback()
+
+
+def add(rule: Rule, subject: str, message: Callable[[], str], traced: Iterable[Place] = ()) -> bool:
+    """Counts a finding at the user's line. True if it is a refusal that the run goes on past.
+
+    `subject` tells apart findings of one rule on one line. `traced` are lines further in than the stack.
+    """
+    return _recorder.add(rule, subject, message, traced) if _recorder else False
+
+
+def _after_fork() -> None:
+    global _recorder
+    _recorder = _recorder and Recorder(_recorder.folder, _recorder.keep_going, _recorder.marker)
+
+
+os.register_at_fork(after_in_child=_after_fork)

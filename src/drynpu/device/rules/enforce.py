@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 from collections.abc import Iterator
@@ -13,9 +12,10 @@ import torch
 
 from drynpu.ascend.rules import RULES, Rule
 from drynpu.device import core
-from drynpu.findings.locate import Place, users_line
+from drynpu.findings import record
+from drynpu.findings.locate import Place
 from drynpu.findings.policy import Policy
-from drynpu.findings.record import recorder
+from drynpu.options import spelled
 
 BAD_PARAMETER = "ERR00001 PTA invalid parameter"
 NOT_SUPPORTED = "ERR00007 PTA feature not supported"
@@ -30,22 +30,15 @@ def is_allowed(rule: str) -> bool:
     return rule in policy().allowed
 
 
-def meet(name: str, **facts: Any) -> str:
-    """Records that a rule was met. Returns the error to raise, or nothing if the call is to go ahead."""
+def meet(name: str, place: Place | None = None, **facts: Any) -> str:
+    """Records that a rule was met. Returns the error to raise, or nothing if the call is to go ahead.
+
+    `place` is the user's line, for a call that fails on another thread.
+    """
     if is_allowed(name):
         return ""
-    rule, sink = RULES[name], recorder()
-    keeps_going = rule.severity == "error" and rule.has_result and policy().keep_going and sink is not None
-    if sink:
-
-        def describe() -> dict[str, Any]:
-            message = rule.summary.format(**facts)
-            return {"severity": rule.severity, "message": message, "cure": rule.cure, "kept_going": keeps_going}
-
-        with contextlib.suppress(OSError):  # a job may outlive its launcher
-            sink.count(
-                name, f"{facts.get('operator', '')} {facts.get('dtype', '')}", users_line(_traced_lines()), describe
-            )
+    rule, subject = RULES[name], f"{facts.get('operator', '')} {facts.get('dtype', '')}"
+    keeps_going = record.add(rule, subject, lambda: rule.summary.format(**facts), [place] if place else _traced_lines())
     if rule.severity == "note" and rule.card_says:
         core.notice_once(rule.card_says.format(**facts))
     return _error_text(rule, facts) if rule.severity == "error" and not keeps_going else ""
@@ -67,7 +60,7 @@ def error_code_line(code: str) -> str:
 
 def _error_text(rule: Rule, facts: dict[str, Any]) -> str:
     said = (rule.card_says or rule.summary).format(**facts)
-    return f"{said}{error_code_line(rule.code)}\ndrynpu: {rule.cure} [{rule.name}]"
+    return f"{said}{error_code_line(rule.code)}\ndrynpu: {spelled(rule.cure)} [{rule.name}]"
 
 
 def _traced_lines() -> Iterator[Place]:

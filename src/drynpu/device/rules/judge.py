@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 import torch
 
@@ -38,7 +39,7 @@ def _judge(rule: str, operator: str, dtypes: str, rank: int, detail: str) -> str
     return APPLIES if rules.RULES[rule].severity == "note" else refusal
 
 
-def _facts(operator: str, rank: int) -> dict[str, object]:
+def _facts(operator: str, rank: int) -> dict[str, Any]:
     kernel = _KERNEL_NAMES.get(operator) or "aclnn" + operator.title().replace("_", "")
     full_name = operator if "::" in operator else f"aten::{operator}"
     return {"operator": operator, "full_name": full_name, "kernel": kernel, "rank": rank}

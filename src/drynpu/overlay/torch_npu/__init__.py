@@ -4,6 +4,10 @@ import _drynpu_overlay
 
 _drynpu_overlay.import_drynpu()
 
+from drynpu.findings import record as _record
+
+_record.join_the_run()
+
 from drynpu.device import boot as _boot
 from drynpu.device import missing as _missing
 from drynpu.device import ops as _ops

@@ -1,0 +1,75 @@
+"""What a run or a scan found. The fields are those of the JSON report, which only ever gains more."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+REPORT_VERSION = 1
+
+
+@dataclass
+class Finding:
+    rule: str
+    severity: str
+    message: str
+    file: str | None
+    line: int | None
+    count: int
+    cure: str
+    tests: dict[str, int] = field(default_factory=dict)  # its count in each
+    ranks: list[int] = field(default_factory=list)
+    library_file: str | None = None  # where in an installed library the user's line led
+    library_line: int | None = None
+    path: str | None = None  # the file, as another checkout has it too
+    fingerprint: str = ""  # of the line's text
+    kept_going: bool = False
+    expected: bool = False  # a refusal that the program caught, and passed
+    accepted: bool = False  # by the baseline
+    fails: bool = False  # it makes the exit status 1, whatever the program's
+
+
+@dataclass
+class CardUse:
+    """By one process."""
+
+    card: int
+    pid: int
+    capacity: int
+    peak_allocated: int
+    peak_reserved: int
+    # Seconds since the run's first allocation, the most allocated then, what stayed allocated, and reserved.
+    timeline: list[list[float]]
+
+
+@dataclass(frozen=True)
+class BaselineEntry:
+    rule: str
+    path: str | None
+    line: int | None
+
+
+@dataclass
+class Scanned:
+    files: int
+    skipped: dict[str, str]  # why, by file
+
+
+@dataclass
+class Report:
+    command: list[str] = field(default_factory=list)
+    exit_status: int = 0
+    machine: str | None = None
+    findings: list[Finding] = field(default_factory=list)
+    memory: list[CardUse] = field(default_factory=list)
+    kept_going: bool = False  # past a refusal
+    incomplete: str | None = None  # why findings may be missing
+    no_longer_found: list[BaselineEntry] = field(default_factory=list)
+    scanned: Scanned | None = None
+
+    def new_findings(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.accepted]
+
+    def fullest_cards(self) -> list[CardUse]:
+        """For each card, the process that used most of it."""
+        by_card = {use.card: use for use in sorted(self.memory, key=lambda use: use.peak_reserved)}
+        return [by_card[card] for card in sorted(by_card)]
