@@ -6,6 +6,7 @@ They are made when Dynamo or Inductor is imported: importing either takes second
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, wraps
 from types import ModuleType
@@ -16,6 +17,9 @@ import torch
 from drynpu import compat
 from drynpu.determinism import guard, levels, scope
 from drynpu.import_hooks import when_imported
+
+# What else the disk caches are to be keyed on, for a graph.
+more_keys: list[Callable[[Any], Any]] = []
 
 
 def apply() -> None:
@@ -36,8 +40,9 @@ def _key_caches_on_the_level(codecache: ModuleType) -> None:
     collect = codecache.FxGraphHashDetails.__init__
 
     @wraps(collect)
-    def collect_with_level(self: Any, *args: Any, **kwargs: Any) -> None:
-        collect(self, *args, **kwargs)
+    def collect_with_level(self: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
+        collect(self, gm, *args, **kwargs)
+        self.npu_keys = [key_of(gm) for key_of in more_keys]
         self.npu_deterministic_level = levels.current_level()
 
     codecache.FxGraphHashDetails.__init__ = collect_with_level

@@ -15,9 +15,7 @@ from torch._inductor import config
 from torch.fx import GraphModule
 
 from drynpu.determinism import levels, scope
-from drynpu.device.compile import opaque, retarget, tracing
-from drynpu.device.rules.enforce import policy
-from drynpu.version import __version__
+from drynpu.device.compile import memory, opaque, retarget, tracing, verdicts
 
 # The vendor's code generators. Here each means Inductor's C++ for the host.
 NPU_BACKENDS = ("default", "ascendc", "dvm", "mlir", "triton_experimental")
@@ -36,11 +34,12 @@ def compile_graph(
     if _is_on_card(model, inputs):
         _check_backend(patches.get("npu_backend"))
         # Random operators draw from the card's generator, as they do eagerly.
-        patches |= {"fallback_random": True, "npu_revision": " ".join([__version__, *sorted(policy().allowed)])}
+        patches["fallback_random"] = True
+        patches["cpp_wrapper"] = False  # it changes no value, and the Python one charges the card
         if levels.HIGHEST_LEVEL in {level, *scope.levels_entered(model)}:
             # Otherwise half-precision values are rounded where fusions end, and those move with the shapes.
             patches["emulate_precision_casts"] = True
-    with _tracing_for_inductor(True):
+    with _tracing_for_inductor(True), verdicts.muted():
         return compile_fx(model, inputs, _at_level(level, inner_compile), patches or None, **options)
 
 
@@ -89,9 +88,10 @@ def _at_level(level: int, inner_compile: Callable[..., Any]) -> Callable[..., An
 
     def compile_inner(graph_module: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
         with _as_when_traced(level, flag), _tracing_for_inductor(False):
-            if not retarget.uses_card(graph_module):
+            if not (cards := retarget.cards_used(graph_module.graph)):
                 return inner_compile(graph_module, inputs, **options)
-            if not any(node.op == "call_function" for node in graph_module.graph.nodes):
+            # Generated code would reuse one card's buffer for another's.
+            if len(cards) > 1 or not any(node.op == "call_function" for node in graph_module.graph.nodes):
                 return _uncompiled(graph_module, level)
             if name := retarget.obstacle(graph_module):
                 warnings.warn(
@@ -101,7 +101,8 @@ def _at_level(level: int, inner_compile: Callable[..., Any]) -> Callable[..., An
             moved, placement = retarget.retarget(graph_module, level)
             inputs = [retarget.as_on_host(value) if isinstance(value, Tensor) else value for value in inputs]
             # Inductor hashes its options into the cache key, and stores them with the code.
-            return inner_compile(moved, inputs, **options, npu_placement=placement)
+            with memory.generating_for(*cards):
+                return inner_compile(moved, inputs, **options, npu_placement=placement)
 
     return compile_inner
 

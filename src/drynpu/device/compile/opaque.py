@@ -1,14 +1,13 @@
 """Operators that a compiler has to leave whole, for the device to run.
 
-Each gets a twin with the same schema and three more arguments: the level to run at, and for a graph that
-has been moved to the host, the card of each tensor argument and the layout that each result has to have.
+Each gets a twin with the same schema and a few more arguments, which `_EXTRA` explains.
 """
 
 from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,11 +18,20 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from drynpu.determinism import levels
 from drynpu.device.aliases import on_card, on_host
+from drynpu.device.compile import lines, verdicts
+from drynpu.device.untraced import untraced
 
 NAMESPACE = "drynpu_on_card"
 HOST = -1
 _SEPARATOR = "_0_"
-_EXTRA = "int npu_level, int[]? npu_cards=None, int[]? npu_layouts=None"
+_EXTRA = (
+    "int? npu_level=None",  # to run at, in place of the level in force
+    "bool npu_judged=False",  # the rules have seen the call that it was traced from
+    'str npu_line=""',  # the user's, for findings
+    # In a graph that has been moved to the host, the card of each tensor argument and the layout of each result.
+    "int[]? npu_cards=None",
+    "int[]? npu_layouts=None",
+)
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 _defined: set[str] = set()
@@ -36,13 +44,19 @@ class Twins(_OpNamespace):
 
     def __getattr__(self, name: str) -> Any:
         if _SEPARATOR in name and name not in _defined:
-            namespace, packet, overload = name.split(_SEPARATOR)
-            _define(name, getattr(getattr(getattr(torch.ops, namespace), packet), overload))
+            namespace, packet, overload, *numbers = name.split(_SEPARATOR)
+            _define(name, getattr(getattr(getattr(torch.ops, namespace), packet), overload), numbers)
         return super().__getattr__(name)
 
 
-def twin_of(op: OpOverload) -> OpOverload:
-    name = _SEPARATOR.join((op.namespace, op.overloadpacket.__name__, op._overloadname))
+def twin_of(op: OpOverload, args: Sequence[Any]) -> OpOverload:
+    """A number can stand for a tensor only in torch's own operators, so such a call has a twin of its own."""
+    numbers = [
+        argument.name
+        for argument, value in zip(op._schema.arguments, args, strict=False)
+        if isinstance(argument.type, torch.TensorType) and not isinstance(value, Tensor | None)
+    ]
+    name = _SEPARATOR.join((op.namespace, op.overloadpacket.__name__, op._overloadname, *numbers))
     twin: OpOverload = getattr(getattr(torch.ops, NAMESPACE), name).default
     return twin
 
@@ -55,50 +69,62 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _define(name: str, op: OpOverload) -> None:
+def _define(name: str, op: OpOverload, numbers: list[str]) -> None:
     arguments, _, results = str(op._schema).partition("(")[2].rpartition(") -> ")
+    for number in numbers:
+        arguments = re.sub(rf"Tensor {number}\b", f"Scalar {number}", arguments)
     star = [] if re.search(r"(^|, )\*, ", arguments) else ["*"]
-    schema = f"{name}({', '.join(filter(None, [arguments, *star, _EXTRA]))}) -> {results}"
-    tags = [tag for tag in op.tags if tag == torch.Tag.nondeterministic_seeded]
+    schema = f"{name}({', '.join(filter(None, [arguments, *star, *_EXTRA]))}) -> {results}"
+    tags = [tag for tag in op.tags if tag in (torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape)]
     _defined.add(name)  # first, because defining it looks it up
     _library.define(schema, tags=[*tags, torch.Tag.needs_fixed_stride_order])
-    _library.impl(name, _kernel(op, _real_on_card, _real_on_host), "CompositeExplicitAutograd")
-    fake = _kernel(op, lambda tensor, card: _fake_on(tensor, f"npu:{card}"), lambda tensor, _: _fake_on(tensor, "cpu"))
-    torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
+    _library.impl(name, untraced(_kernel(op, is_real=True)), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{NAMESPACE}::{name}", _kernel(op, is_real=False), lib=_library)
 
 
-def _kernel(
-    op: OpOverload, to_card: Callable[[Tensor, int], Tensor], to_host: Callable[[Tensor, list[int]], Tensor]
-) -> Callable[..., Any]:
+def _kernel(op: OpOverload, is_real: bool) -> Any:
     is_collective = "c10d_functional" in op.namespace
 
     def run(
-        *args: Any, npu_level: int, npu_cards: list[int] | None = None, npu_layouts: Any = None, **kwargs: Any
+        *args: Any,
+        npu_level: int | None = None,
+        npu_judged: bool = False,
+        npu_line: str = "",
+        npu_cards: list[int] | None = None,
+        npu_layouts: Any = None,
+        **kwargs: Any,
     ) -> Any:
         if npu_cards is not None:
             cards = iter(npu_cards)
 
             def lend(tensor: Tensor) -> Tensor:
-                return tensor if (card := next(cards)) == HOST else to_card(tensor, card)
+                if (card := next(cards)) == HOST:
+                    return tensor
+                return on_card([tensor], card)[0] if is_real else _fake_on(tensor, f"npu:{card}")
 
             # By name, because the order of keywords is not kept.
             args, kwargs = tree_map_only(Tensor, lend, (args, dict(sorted(kwargs.items()))))
-        is_real = to_card is _real_on_card
-        with levels.at_level(npu_level) if is_real else contextlib.nullcontext():
-            results = op(*args, **kwargs)
+        with (
+            levels.at_level(npu_level) if is_real and npu_level is not None else contextlib.nullcontext(),
+            verdicts.muted() if npu_judged or not is_real else contextlib.nullcontext(),
+        ):
+            results = lines.call_at(npu_line, op, *args, **kwargs)
         if npu_cards is None:
             return results
         layouts = iter(npu_layouts)
         inputs = {tensor.untyped_storage()._cdata for tensor in tensors_in((args, kwargs))}
 
         def take(tensor: Tensor) -> Tensor:
-            if is_collective and is_real:  # generated code reuses a buffer as soon as its reader has returned
+            if not is_real:
+                return _fake_on(tensor, "cpu")
+            if is_collective:  # generated code reuses a buffer as soon as its reader has returned
                 torch.ops._c10d_functional.wait_tensor(tensor)
-            if is_real and tensor.untyped_storage()._cdata in inputs:
+            if tensor.untyped_storage()._cdata in inputs:
                 tensor = tensor.clone()
-            return to_host(tensor, [next(layouts) for _ in range(next(layouts, 0))])
+            return _real_on_host(tensor, [next(layouts) for _ in range(next(layouts, 0))])
 
-        return tree_map_only(Tensor, take, results)
+        with verdicts.muted():
+            return tree_map_only(Tensor, take, results)
 
     return run
 
@@ -110,10 +136,6 @@ def layouts_of(results: Any) -> list[int]:
         strides = [stride.node.hint or 0 if isinstance(stride, torch.SymInt) else stride for stride in tensor.stride()]
         layouts += [tensor.dim(), *sorted(range(tensor.dim()), key=lambda dim: -strides[dim])]
     return layouts
-
-
-def _real_on_card(tensor: Tensor, card: int) -> Tensor:
-    return on_card([tensor], card)[0]
 
 
 def _real_on_host(tensor: Tensor, order: list[int]) -> Tensor:

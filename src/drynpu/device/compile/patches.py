@@ -5,19 +5,25 @@ They are made when the module is imported, to keep Dynamo and Inductor out of a 
 
 from __future__ import annotations
 
+import inspect
+import sys
 import threading
 from functools import partial, wraps
 from typing import Any
 
 import torch
 
+from drynpu.determinism import patches as determinism_patches
 from drynpu.device.compile.backends import VENDOR_BACKENDS, graph_backend
+from drynpu.device.rules import enforce
 from drynpu.import_hooks import when_imported
 
 
 def apply() -> None:
+    determinism_patches.more_keys.append(_key_of)
     when_imported("torch._dynamo", _patch_dynamo)
     when_imported("torch._inductor.config", _add_options)
+    when_imported("torch._inductor.codegen.wrapper", _charge_buffers)
     when_imported("torch._inductor.compile_fx", _compile_on_the_host)
     when_imported("torch._inductor.output_code", _call_on_aliases)
     when_imported("torch.nn.attention.flex_attention", _admit_the_device)
@@ -27,37 +33,92 @@ def _patch_dynamo(dynamo: Any) -> None:
     from torch._prims import rng_prims
     from torch.fx.experimental import proxy_tensor
 
-    from drynpu.device.compile import interface, opaque
+    from drynpu.device.compile import interface, opaque, verdicts
 
     for name in VENDOR_BACKENDS:
         dynamo.register_backend(partial(graph_backend), name=name)
     interface.register(dynamo)
     setattr(torch.ops, opaque.NAMESPACE, opaque.Twins(opaque.NAMESPACE))
-    _trace_twins(proxy_tensor)
-    _trace_matmul_as_torch_does()
+    enforce.postpone = verdicts.postpone
+    when_imported("torch._functorch.aot_autograd", _keep_verdicts_in_graphs)
+    _keep_the_lines_of_a_command(dynamo.output_graph)
+    _see_each_traced_operator(proxy_tensor)
+    _trace_the_cores_composites()
+    _leave_mixed_devices_to_the_card()
     _replay_on_the_card(rng_prims)
 
 
-def _trace_matmul_as_torch_does() -> None:
-    """The core has a kernel for matmul, to check its rank, which would hide the one that takes symbolic shapes."""
-    matmul, keys = torch.ops.aten.matmul.default, torch._C.DispatchKey
-    for key in (keys.AutogradPrivateUse1, keys.PrivateUse1):
-        matmul.py_impl(key)(matmul.py_kernels[keys.CompositeImplicitAutograd])
+def _keep_verdicts_in_graphs(aot_autograd: Any) -> None:
+    """Every backend that traces Dynamo's graph into torch's operators does it through this function."""
+    from drynpu.device.compile import verdicts
+
+    compile_module = aot_autograd.aot_module_simplified
+    signature = inspect.signature(compile_module)
+
+    @wraps(compile_module)
+    def aot_module_simplified(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        partition = bound.arguments.get("partition_fn", signature.parameters["partition_fn"].default)
+        bound.arguments["partition_fn"] = verdicts.keeping_verdicts(partition)
+        with verdicts.under_aot_autograd():
+            return compile_module(*bound.args, **bound.kwargs)
+
+    for name in (aot_autograd.__name__, "torch._dynamo.backends.common", "functorch.compile"):
+        if hasattr(sys.modules.get(name), "aot_module_simplified"):
+            sys.modules[name].aot_module_simplified = aot_module_simplified  # type: ignore[attr-defined]
 
 
-def _trace_twins(proxy_tensor: Any) -> None:
-    """This is asked about every operator that is traced, before it is decomposed."""
+def _keep_the_lines_of_a_command(output_graph: Any) -> None:
+    """Newer releases leave the lines of `python -c` out of their graphs, as they do those of generated code."""
+    if sys.argv[:1] == ["-c"] and (files := getattr(output_graph, "uninteresting_files", None)):
+        output_graph.uninteresting_files = lambda: files() - {"<string>"}
+
+
+def _see_each_traced_operator(proxy_tensor: Any) -> None:
+    """The first is asked about each operator before it is made functional, the second before it is decomposed."""
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
     from drynpu.device.compile import tracing
 
-    decompose = proxy_tensor.maybe_handle_decomp
+    dispatch, decompose = FunctionalTensorMode.__torch_dispatch__, proxy_tensor.maybe_handle_decomp
+
+    def functionalize(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return tracing.functionalize(mode, partial(dispatch, mode, op, types, args, kwargs), op, args, kwargs or {})
 
     def maybe_handle_decomp(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
-        if found := tracing.substitute(op, args, kwargs):
-            with mode:
-                return found[0](*args, **found[1])
-        return decompose(mode, op, args, kwargs)
+        return tracing.trace(mode, partial(decompose, mode, op, args, kwargs), op, args, kwargs)
 
+    FunctionalTensorMode.__torch_dispatch__ = functionalize  # type: ignore[method-assign, assignment]
     proxy_tensor.maybe_handle_decomp = maybe_handle_decomp
+
+
+def _trace_the_cores_composites() -> None:
+    """The core has kernels above autograd for the composites that have rules, and those see traced calls too."""
+    from drynpu.device.compile import tracing
+
+    for op in tracing.core_composites():
+        for key in (torch._C.DispatchKey.AutogradPrivateUse1, torch._C.DispatchKey.PrivateUse1):
+            op.py_impl(key)(partial(tracing.composite, op, key))
+
+
+def _leave_mixed_devices_to_the_card() -> None:
+    """Fake tensors refuse them in words of their own, with no finding and whatever the run allows."""
+    from torch._subclasses import FakeTensor
+
+    from drynpu.device.compile import opaque, verdicts
+
+    find = FakeTensor._find_common_device
+
+    def _find_common_device(op: Any, flat_args: Any) -> tuple[torch.device, bool]:
+        try:
+            return find(op, flat_args)
+        except RuntimeError:
+            devices = [tensor.device for tensor in opaque.tensors_in(flat_args) if not tensor.is_cpu]
+            if verdicts.is_compiling() and {device.type for device in devices} == {"npu"}:
+                return devices[0], False
+            raise
+
+    FakeTensor._find_common_device = staticmethod(_find_common_device)  # type: ignore[method-assign, assignment]
 
 
 def _replay_on_the_card(rng_prims: Any) -> None:
@@ -92,11 +153,43 @@ def _replay_on_the_card(rng_prims: Any) -> None:
 
 
 def _add_options(config: Any) -> None:
-    """`npu_backend` is the vendor's. `npu_revision` puts drynpu's version and the rules allowed in cache keys."""
+    """The vendor's option."""
     from drynpu import compat
 
     compat.add_config_option(config, "npu_backend", "default")
-    compat.add_config_option(config, "npu_revision", "")
+
+
+def _key_of(graph_module: Any) -> Any:
+    from drynpu.device.compile import cache_keys
+
+    return cache_keys.key_of(graph_module)
+
+
+def _charge_buffers(wrapper: Any) -> None:
+    """Generated code allocates a buffer, or gets it from one of torch's kernels."""
+    from drynpu.device.compile import memory
+
+    generator = wrapper.PythonWrapperCodegen
+    begin, allocate = generator.write_header, generator.make_buffer_allocation
+
+    def write_header(self: Any) -> None:
+        begin(self)
+        self.imports.splice(memory.imports())
+
+    def make_buffer_allocation(self: Any, buffer: Any) -> str:
+        return "; ".join(filter(None, [allocate(self, buffer), memory.line_for(buffer)]))
+
+    def charging(generate: Any) -> Any:
+        def generate_call(self: Any, kernel: Any, *args: Any) -> None:
+            generate(self, kernel, *args)
+            if memory.returns_new_memory(kernel.op_overload) and (line := memory.line_for(kernel)):
+                self.writeline(line)
+
+        return generate_call
+
+    generator.write_header, generator.make_buffer_allocation = write_header, make_buffer_allocation
+    generator.generate_fallback_kernel = charging(generator.generate_fallback_kernel)
+    generator.generate_extern_kernel_alloc = charging(generator.generate_extern_kernel_alloc)
 
 
 def _compile_on_the_host(module: Any) -> None:

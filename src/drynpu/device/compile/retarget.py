@@ -18,20 +18,22 @@ from torch.utils._pytree import tree_map, tree_map_only
 from drynpu import compat
 from drynpu.determinism.operators import TREATMENTS, Treatment
 from drynpu.device.aliases import on_card, on_host
-from drynpu.device.compile import opaque
+from drynpu.device.compile import lines, opaque, verdicts
 from drynpu.device.compile.opaque import HOST, card_of, tensors_in
 
-# The positions of the inputs that are on a card; for each card, of its outputs; and the pairs of output and
-# input that are one tensor. Plain tuples, because it is hashed into the cache key and pickled with the code.
-Placement = tuple[tuple[int, ...], tuple[tuple[int, tuple[int, ...]], ...], tuple[tuple[int, int], ...]]
+# The card; the positions of the inputs and of the outputs that are on it; the pairs of output and input that are one
+# tensor; and the rules that the graph meets. Plain tuples, because it is hashed into the cache key and pickled.
+Placement = tuple[int, tuple[int, ...], tuple[int, ...], tuple[tuple[int, int], ...], tuple[str, ...]]
 
 _MATRIX_WORK = (Treatment.PRODUCT, Treatment.PRODUCT_PLUS_BIAS, Treatment.CONVOLUTION)
 _KEEPING_RANDOM_STATE = ("run_and_save_rng_state", "run_with_rng_state")
+_COMPILED_NAMESPACES = ("aten", "prims", "inductor")
 _CPU = torch.device("cpu")
 
 
-def uses_card(graph_module: GraphModule) -> bool:
-    return any(card_of(tensor) != HOST for node in graph_module.graph.nodes for tensor in tensors_in(_value(node)))
+def cards_used(graph: Graph) -> set[int]:
+    cards = {card_of(tensor) for node in graph.nodes for tensor in tensors_in(_value(node))} - {HOST}
+    return cards or ({0} if _records(graph) else set())
 
 
 def obstacle(graph_module: GraphModule) -> str | None:
@@ -54,6 +56,8 @@ def retarget(graph_module: GraphModule, level: int) -> tuple[GraphModule, Placem
     for node in graph_module.graph.nodes:
         if node.target is getattr(getattr(torch.ops._c10d_functional, "wait_tensor", None), "default", False):
             copies[node] = copies[node.args[0]]  # a collective's twin has waited
+            continue
+        if node.target is verdicts.MEET:
             continue
         copy = copies[node] = graph.node_copy(node, copies.__getitem__)
         if node.op == "get_attr":
@@ -81,17 +85,18 @@ def as_on_host(tensor: Tensor) -> Tensor:
 
 def run_on_host(run: Any, placement: Placement, inputs: list[Any]) -> list[Any]:
     """Calls compiled code, which empties `inputs` so that it can free them as it goes."""
-    input_positions, outputs_by_card, passed_through = placement
+    card, input_positions, output_positions, passed_through, records = placement
+    for record in records:
+        verdicts.meet_again(record)
     originals = [inputs[source] for _, source in passed_through]
     _replace(inputs, input_positions, on_host)
     outputs = list(run(inputs))
-    for card, positions in outputs_by_card:
-        _replace(outputs, positions, on_card, card)
+    _replace(outputs, output_positions, on_card, card)
     for (position, _), original in zip(passed_through, originals, strict=True):
         # The same tensor keeps its version counter. Inductor may have saved a copy in another layout instead.
         output = outputs[position]
         unchanged = output.data_ptr() == original.data_ptr() and output.stride() == original.stride()
-        outputs[position] = original if unchanged else on_card([output], card_of(original))[0]
+        outputs[position] = original if unchanged else on_card([output], card)[0]
     return outputs
 
 
@@ -104,22 +109,23 @@ def _value(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, Node) else node
 
 
-def _placement(graph: Graph) -> Placement:
-    def card(node: Any) -> int:
-        return card_of(value) if isinstance(value := _value(node), Tensor) else HOST
+def _records(graph: Graph) -> tuple[str, ...]:
+    return tuple(node.args[0] for node in graph.find_nodes(op="call_function", target=verdicts.MEET))
 
-    inputs = {node: position for position, node in enumerate(graph.find_nodes(op="placeholder"))}
-    by_card: dict[int, list[int]] = {}
-    passed_through = []
-    for position, node in enumerate(graph.find_nodes(op="output")[0].args[0]):
-        if card(node) != HOST and node in inputs:
-            passed_through.append((position, inputs[node]))
-        elif card(node) != HOST:
-            by_card.setdefault(card(node), []).append(position)
+
+def _placement(graph: Graph) -> Placement:
+    def is_on_card(node: Any) -> bool:
+        return isinstance(value := _value(node), Tensor) and card_of(value) != HOST
+
+    inputs = {node: place for place, node in enumerate(graph.find_nodes(op="placeholder")) if is_on_card(node)}
+    outputs = [(place, node) for place, node in enumerate(graph.output_node().args[0]) if is_on_card(node)]  # type: ignore[arg-type]
+    (card,) = cards_used(graph)
     return (
-        tuple(position for node, position in inputs.items() if card(node) != HOST),
-        tuple((index, tuple(positions)) for index, positions in by_card.items()),
-        tuple(passed_through),
+        card,
+        tuple(inputs.values()),
+        tuple(place for place, node in outputs if node not in inputs),
+        tuple((place, inputs[node]) for place, node in outputs if node in inputs),
+        _records(graph),
     )
 
 
@@ -149,11 +155,19 @@ def _stays_on_card(node: Node) -> bool:
     if TREATMENTS.get(name) in _MATRIX_WORK or name == "aten::convolution_backward":
         return _is_slow_on_host(tensors[0].dtype)
     is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
-    return is_random or op.namespace not in ("aten", "prims", "inductor")
+    return is_random or op.namespace not in _COMPILED_NAMESPACES
+
+
+def _computes_on_host(node: Node) -> bool:
+    """Such a call is kept out of the generated code, all of whose buffers are charged to the card."""
+    op, results = node.target, tensors_in(_value(node))
+    if not isinstance(op, OpOverload) or op.is_view or op._schema.is_mutable or node.meta.get("unbacked_bindings"):
+        return False
+    return op.namespace in _COMPILED_NAMESPACES and any(card_of(result) == HOST and result.dim() for result in results)
 
 
 def _move_call(node: Node, copy: Node, level: int) -> None:
-    if not _stays_on_card(node):
+    if not (_stays_on_card(node) or _computes_on_host(node)):
         copy.args, copy.kwargs = tree_map(
             lambda value: _CPU if isinstance(value, torch.device) and value.type == "npu" else value,
             (copy.args, dict(copy.kwargs)),
@@ -162,7 +176,7 @@ def _move_call(node: Node, copy: Node, level: int) -> None:
     position = _operator_position(node)
     op: Any = node.target if position is None else node.args[position]
     operands = node.args if position is None else node.args[position + 1 :]
-    twin = op if op.namespace == opaque.NAMESPACE else opaque.twin_of(op)
+    twin = op if op.namespace == opaque.NAMESPACE else opaque.twin_of(op, tree_map(_value, operands))
     if position is None:
         copy.target = twin
     else:
@@ -170,8 +184,11 @@ def _move_call(node: Node, copy: Node, level: int) -> None:
     if "c10d_functional" in op.namespace:
         torch.fx.node.has_side_effect(twin)
     values = tree_map(_value, (operands, dict(sorted(node.kwargs.items()))))
+    is_torchs = op.namespace in _COMPILED_NAMESPACES
     copy.kwargs = {
         "npu_level": level,
+        # The line is left out where it can be, since it would make the code miss the cache after any edit.
+        **({} if op is twin else {"npu_judged": True} if is_torchs else {"npu_line": lines.of(node.meta)}),
         **copy.kwargs,
         "npu_cards": [card_of(tensor) for tensor in tensors_in(values)],
         "npu_layouts": opaque.layouts_of(_value(node)) if position is None else [],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 
 from drynpu.ascend.rules import RULES, Rule
 from drynpu.device import core
+from drynpu.device.runtime import options
 from drynpu.findings import record
 from drynpu.findings.locate import Place
 from drynpu.findings.policy import Policy
@@ -19,6 +20,9 @@ from drynpu.options import spelled
 
 BAD_PARAMETER = "ERR00001 PTA invalid parameter"
 NOT_SUPPORTED = "ERR00007 PTA feature not supported"
+
+# Set by compile/: whether a rule is left for the code that is being traced to meet when it runs.
+postpone: Callable[[str, dict[str, Any]], bool] | None = None
 
 
 @cache
@@ -35,8 +39,13 @@ def meet(name: str, place: Place | None = None, **facts: Any) -> str:
 
     `place` is the user's line, for a call that fails on another thread.
     """
-    if is_allowed(name):
+    if postpone and RULES[name].has_result and postpone(name, facts):
         return ""
+    # Whatever can differ from one run to the next is decided from here on.
+    if is_allowed(name) or (name == "complex-jit" and options.is_jit_compile_false()):
+        return ""
+    if name == "host-fallback" and os.environ.get("TORCH_NPU_FALLBACK_CPU_DISABLE") == "1":
+        name = name if is_allowed("host-fallback-disabled") else "host-fallback-disabled"
     rule, subject = RULES[name], f"{facts.get('operator', '')} {facts.get('dtype', '')}"
     keeps_going = record.add(rule, subject, lambda: rule.summary.format(**facts), [place] if place else _traced_lines())
     if rule.severity == "note" and rule.card_says:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ import torch
 from drynpu.ascend import rules
 from drynpu.device import core
 from drynpu.device.rules.enforce import is_allowed, meet
-from drynpu.device.runtime import options
 from drynpu.device.untraced import untraced
 
 APPLIES = "applies"  # the answer for a note that changes what the call does
@@ -21,7 +19,7 @@ _library = torch.library.Library("drynpu", "FRAGMENT")
 
 def register() -> None:
     _library.define("judge(str rule, str operator, str dtypes, int rank, str detail) -> str")
-    _library.impl("judge", untraced(_judge), "CPU")
+    _library.impl("judge", untraced(judge), "CPU")
     for operator in rules.WHOLE.split():
         core.call("run_whole", operator)
     for operator, limits in rules.limits().items():
@@ -29,14 +27,14 @@ def register() -> None:
             core.call("watch", operator, ",".join(limit.dtypes), limit.max_rank)
 
 
-def _judge(rule: str, operator: str, dtypes: str, rank: int, detail: str) -> str:
+def judge(rule: str, operator: str, dtypes: str, rank: int, detail: str) -> str:
     """An error's text, APPLIES, or nothing. With no `rule`, the table of limits decides."""
     if not rule:
         return apply_limits(operator, dtypes.split(","), rank)
-    if is_allowed(rule) or not _holds(rule, operator, detail):
+    if not _holds(rule, operator, detail):
         return ""
     refusal = meet(rule, dtype=dtypes, detail=detail, brief=detail.partition(" (")[0], **_facts(operator, rank))
-    return APPLIES if rules.RULES[rule].severity == "note" else refusal
+    return APPLIES if rules.RULES[rule].severity == "note" and not is_allowed(rule) else refusal
 
 
 def _facts(operator: str, rank: int) -> dict[str, Any]:
@@ -48,11 +46,8 @@ def _facts(operator: str, rank: int) -> dict[str, Any]:
 def apply_limits(operator: str, dtypes: list[str], rank: int) -> str:
     """The error's text, if a limit refuses the call."""
     for limit, dtype in rules.limits_met(operator, dtypes, rank):
-        rule = limit.rule
-        if rule == "host-fallback" and os.environ.get("TORCH_NPU_FALLBACK_CPU_DISABLE") == "1":
-            rule = rule if is_allowed(rule) or is_allowed("host-fallback-disabled") else "host-fallback-disabled"
         accepted = f", should be in dtype support list [{limit.accepted},]" if limit.accepted else ""
-        if refusal := meet(rule, dtype=dtype, accepted=accepted, **_facts(operator, rank)):
+        if refusal := meet(limit.rule, dtype=dtype, accepted=accepted, **_facts(operator, rank)):
             return refusal
     return ""
 
@@ -60,8 +55,6 @@ def apply_limits(operator: str, dtypes: list[str], rank: int) -> str:
 def _holds(rule: str, operator: str, detail: str) -> bool:
     if rule == "device-mismatch":  # the vendor's tests write to a host tensor through indices on the card
         return not (operator == "_index_put_impl" and "and cpu! (when checking argument 'self'" in detail)
-    if rule == "complex-jit":
-        return not options.is_jit_compile_false()
     if rule == "sparse-kernel":
         return operator in rules.SPARSE_PRODUCTS.split()
     return True

@@ -2,44 +2,61 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
 
 from drynpu.ascend import rules
 from drynpu.device.rules import judge
 
 _HIGHEST_COPY_RANK = 8
-_COPIES = ("clone", "copy", "_to_copy")
 _SPELLINGS = {torch.float64: "DT_DOUBLE"}
 
 
-def _family(op: OpOverload) -> str:
-    return str(op.overloadpacket.__name__).removesuffix("_")
+def is_watched(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this call of one of the device's kernels could meet a rule."""
+    return any(_questions(op, args, kwargs))
+
+
+def judge_now(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
+    """Meets the rules that the call would meet."""
+    for question in _questions(op, args, kwargs):
+        if refusal := judge.judge(*question):
+            raise RuntimeError(refusal)
 
 
 def _card_name(dtype: torch.dtype) -> str:
     return _SPELLINGS.get(dtype) or "DT_" + str(dtype).removeprefix("torch.").upper()
 
 
-def _traits(tensors: list[Tensor]) -> tuple[list[str], int]:
-    return [_card_name(tensor.dtype) for tensor in tensors], max(tensor.dim() for tensor in tensors)
-
-
-def is_watched(op: OpOverload, on_card: list[Tensor], kwargs: dict[str, Any]) -> bool:
-    """Whether running `op` on the device could meet a rule."""
-    dtypes, rank = _traits(on_card)
-    if _family(op) not in _COPIES:
-        return not op.is_view and bool(rules.limits_met(_family(op), dtypes, rank))
-    dtypes += [_card_name(kwargs["dtype"])] if kwargs.get("dtype") else []
-    asks_for_format = _family(op) == "_to_copy" and "channels_last" in str(kwargs.get("memory_format"))
-    return rank > _HIGHEST_COPY_RANK or asks_for_format or any("FLOAT8" in dtype for dtype in dtypes)
-
-
-def judge_now(op: OpOverload, on_card: list[Tensor]) -> None:
-    """For an operator that cannot be left to the device."""
-    dtypes, rank = _traits(on_card)
-    if refusal := judge.apply_limits(_family(op), dtypes, rank):
-        raise RuntimeError(refusal)
+def _questions(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[str, str, str, int, str]]:
+    """What the native core would ask of `judge`."""
+    family = str(op.overloadpacket.__name__).removesuffix("_")
+    on_card = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.device.type == "npu"]
+    dtypes, rank = [_card_name(tensor.dtype) for tensor in on_card], max((t.dim() for t in on_card), default=0)
+    asks_for_format = "channels_last" in str(kwargs.get("memory_format"))
+    if family == "copy":
+        if rank > _HIGHEST_COPY_RANK and (len(on_card) == 2 or not on_card[0].is_contiguous()):
+            yield "copy-rank", family, "", rank, ""
+        if len(set(dtypes)) == 2:
+            yield from (("float8-cast", family, dtype, rank, "") for dtype in dtypes if "FLOAT8" in dtype)
+    elif family == "_to_copy":
+        if asks_for_format and on_card:
+            yield "channels-last", "to", "", 0, "Only contiguous_format or preserve_format is supported."
+    elif family == "empty" and str(kwargs.get("device")).startswith("npu"):
+        if asks_for_format:
+            yield (
+                "channels-last",
+                family,
+                "",
+                0,
+                "Only c10::MemoryFormat::Contiguous is supported for a new npu tensor.",
+            )
+        if getattr(kwargs.get("dtype"), "is_complex", False):
+            yield "complex-jit", family, "", 0, ""
+    elif on_card and rules.limits_met(family, dtypes, rank):
+        yield "", family, ",".join(dtypes), rank, ""

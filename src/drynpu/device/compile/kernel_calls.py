@@ -1,0 +1,114 @@
+"""The calls of the device's kernels that a traced operator stands for.
+
+Eagerly, `zeros` reaches the device as `empty` and `zero_`, and the rules see those. A tracer sees only `zeros`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import no_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map, tree_map_only
+
+from drynpu.device import core
+
+_KEYS = torch._C.DispatchKey
+_GUESS = 2  # for a size that depends on the data
+
+
+class KernelCall(NamedTuple):
+    op: OpOverload
+    args: Any
+    kwargs: dict[str, Any]
+
+
+def kernel_calls(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[KernelCall]:
+    is_kernel, composite_key = _kernels_of(op)
+    calls = [KernelCall(op, args, kwargs)] if is_kernel else []
+    if composite_key is None:
+        return calls
+    described = tree_map(_describe, (args, kwargs))
+    return calls + _expand(op, composite_key, _Arguments(described), core.native.in_kernel())
+
+
+@cache
+def _kernels_of(op: OpOverload) -> tuple[bool, Any]:
+    """Whether the device has a kernel of its own for `op`, and the key of a kernel that calls other operators."""
+
+    def has(key: Any) -> bool:
+        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+    if op.is_view or not torch._C._dispatch_has_kernel(op.name()):
+        return False, None
+    if op is torch.ops.aten._to_copy.default:  # the device's kernel is torch's, behind a check
+        return True, _KEYS.CompositeExplicitAutograd
+    if has(_KEYS.PrivateUse1):
+        return True, None
+    composites = _KEYS.CompositeExplicitAutogradNonFunctional, _KEYS.CompositeExplicitAutograd
+    return False, next(filter(has, composites), None)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def tensor(self) -> Tensor:
+        return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device=self.device)
+
+
+class _Arguments(str):
+    """Described arguments, as a key for the cache: their lists are not hashable."""
+
+    def __init__(self, described: Any) -> None:
+        self.described = described
+
+
+def _describe(value: Any) -> Any:
+    """With the sizes of the call that is being traced, since a composite's C++ would fix symbolic ones."""
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return _GUESS if value.node.hint is None else value.node.hint
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        sizes, strides = (tuple(map(_describe, numbers)) for numbers in (value.shape, value.stride()))
+        return _Layout(sizes, strides, value.dtype, value.device)
+    return None if isinstance(value, Tensor) else value
+
+
+class _Listing(TorchDispatchMode):
+    def __init__(self, in_kernel: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.calls: list[KernelCall] = []
+        self._in_kernel = in_kernel
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if core.native.in_kernel() == self._in_kernel:  # or it is a step of a kernel that the composite has called
+            self.calls += kernel_calls(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
+@lru_cache(maxsize=4096)
+def _expand(op: OpOverload, key: Any, arguments: _Arguments, in_kernel: bool) -> list[KernelCall]:
+    listing = _Listing(in_kernel)
+    with (
+        _disable_current_modes(),
+        no_python_dispatcher(),
+        torch._C._DisableAutocast(),
+        torch._C._DisableFuncTorch(),
+        torch.no_grad(),
+        FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False),
+        contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError),  # it reads values: keep the calls so far
+    ):
+        args, kwargs = tree_map_only(_Layout, _Layout.tensor, arguments.described)
+        with listing:
+            op._op_dk(key, *args, **kwargs)
+    return listing.calls

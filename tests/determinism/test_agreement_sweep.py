@@ -1,0 +1,56 @@
+"""Over PyTorch's operator database, traced and decomposed code meets the rules that eager code meets."""
+
+import warnings
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map
+
+from agreement import findings_of
+from conformance.test_opinfo import HOST_ARGUMENTS, OPERATORS, moved, tensors
+from sweeps import sampled
+
+DTYPES = (torch.float64, torch.complex64)  # those that the most rules name
+
+
+def evaluate(function, op, sample, device):
+    first, args, kwargs = tree_map(lambda value: moved(value, device), (sample.input, sample.args, sample.kwargs))
+    args = sample.args if op.name in HOST_ARGUMENTS else args
+    outputs = [x for x in tensors(function(first, *args, **kwargs)) if x.requires_grad and x.layout == torch.strided]
+    if outputs:
+        torch.autograd.backward(outputs, [torch.ones_like(x) for x in outputs])
+
+
+def fails(*arguments):
+    torch._dynamo.reset()
+    try:
+        findings_of(evaluate, *arguments)
+    except Exception:
+        return True
+    return False
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", sampled(OPERATORS, 6, always=["linalg.det"]))
+def test_the_same_rules_are_met(name):
+    op = OPERATORS[name]
+
+    def call(*args, **kwargs):
+        return op.op(*args, **kwargs)
+
+    compiled = torch.compile(call, backend="aot_eager_decomp_partition")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for dtype in [dtype for dtype in DTYPES if dtype in op.supported_dtypes("cpu")] or [torch.float32]:
+            differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+            samples = op.sample_inputs("cpu", dtype, requires_grad=differentiable)
+            sample = max(samples, key=lambda each: min(2, *(x.numel() for x in tensors([each.input, torch.ones(2)]))))
+            torch._dynamo.reset()
+            try:
+                found = [findings_of(evaluate, each, op, sample, "npu")[1] for each in (call, compiled)]
+            except Exception:
+                if fails(call, op, sample, "npu") or fails(compiled, op, sample, "cpu"):
+                    continue  # not a matter of compiling for the card
+                raise
+            # How often a derivative calls an operator depends on whether it can see the values.
+            assert found[1].keys() == found[0].keys(), dtype
