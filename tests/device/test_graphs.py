@@ -1,5 +1,7 @@
 import copy
+import io
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -125,15 +127,36 @@ SYNCS = {
     "unique": lambda x: x.unique(),
     "from the host": lambda x: torch.ones(3).npu(),
     "from a list": lambda x: torch.tensor([1.0], device="npu"),
-    "device": lambda x: torch.npu.synchronize(),
+    "from a number": lambda x: torch.tensor(1.0, device="npu"),
+    "from a host scalar": lambda x: torch.tensor(1.0).npu(),
+    "from pageable memory": lambda x: torch.ones(3).to("npu", non_blocking=True),
+    "to pageable memory": lambda x: torch.ones(3).copy_(x, non_blocking=True),
+    "scalars into a list": lambda x: torch.tensor([x.sum(), x.max()]),
+    "format": lambda x: f"{x.sum():.2f}",
+    "numpy": lambda x: x.numpy(force=True),
+    "save": lambda x: torch.save(x, io.BytesIO()),
+    "storage": lambda x: x.untyped_storage()[0],
+    "size from a tensor": lambda x: torch.zeros(x.long().sum(), device="npu"),
+    "slice by a tensor": lambda x: x[: x.long()[0]],
+    "contains": lambda x: 2 in x,
+    "allclose": lambda x: x.allclose(x),
+    "write through a mask": lambda x: x.index_put_((x > 0,), x * 2),
+    "host indices": lambda x: x[torch.arange(2)],
+    "listed indices": lambda x: x[[0, 1]],
+    "host fallback": lambda x: x.digamma().polygamma(1),
+    "scatter_reduce": lambda x: x.scatter_reduce(0, x.long(), x, "amax"),
     "stream": lambda x: torch.npu.current_stream().synchronize(),
+}
+UNSEEN_BY_DEBUG_MODE = {
+    "device": lambda x: torch.npu.synchronize(),
+    "empty_cache": lambda x: torch.npu.empty_cache(),
     "event": lambda x: torch.npu.current_stream().record_event().synchronize(),
     "accelerator": lambda x: torch.accelerator.synchronize(),
 }
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize("sync", SYNCS.values(), ids=SYNCS)
+@pytest.mark.parametrize("sync", (SYNCS | UNSEEN_BY_DEBUG_MODE).values(), ids=SYNCS | UNSEEN_BY_DEBUG_MODE)
 def test_a_host_sync_during_capture_raises(sync, mode):
     source, graph = torch.ones(3, device="npu"), torch.npu.NPUGraph()
     with pytest.raises(RuntimeError, match="107027"), mode(), torch.npu.graph(graph):
@@ -141,6 +164,140 @@ def test_a_host_sync_during_capture_raises(sync, mode):
     assert source.tolist() == [1, 1, 1] and torch.npu.current_stream() == torch.npu.default_stream()
     with pytest.raises(RuntimeError, match="without a preceding successful capture"):
         graph.replay()
+
+
+@pytest.mark.parametrize("name", SYNCS | UNSEEN_BY_DEBUG_MODE)
+def test_sync_debug_mode_reports_the_same_calls(name):
+    source = torch.ones(3, device="npu")
+    torch.npu.set_sync_debug_mode("error")
+    try:
+        if name in SYNCS:
+            with pytest.raises(RuntimeError, match=r"(?s)called a synchronizing NPU operation.*\[sync-debug\]"):
+                SYNCS[name](source)
+        else:
+            UNSEEN_BY_DEBUG_MODE[name](source)
+    finally:
+        torch.npu.set_sync_debug_mode("default")
+
+
+def in_another_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def test_other_threads_draw_their_own_numbers_during_a_capture_and_a_replay():
+    drawn, stream = [], torch.npu.Stream()
+
+    def draw(_=None):
+        drawn.append(in_another_thread(lambda: torch.rand(4, device="npu").cpu()))
+
+    def work():
+        first = torch.rand(4, device="npu")
+        draw(), torch.npu._launch_host_func(stream, draw, None)
+        return first, torch.rand(4, device="npu")
+
+    graph, results = captured(work, stream=stream)
+    graph.replay(), draw()
+    torch.manual_seed(0)
+    in_order = [drawn[0], *(result.cpu() for result in results), *drawn[1:]]
+    assert_same(torch.stack([torch.rand(4, device="npu") for _ in in_order]), torch.stack(in_order))
+
+
+def test_a_generator_cannot_be_made_or_positioned_in_a_capture():
+    own, state = torch.Generator("npu").manual_seed(3), torch.npu.get_rng_state()
+    for rule, misuse in [
+        ("capture-generator", lambda: torch.Generator("npu")),
+        ("capture-generator", lambda: own.manual_seed(4)),
+        ("capture-generator", lambda: own.set_offset(8)),
+        ("capture-generator", own.get_offset),
+        ("capture-host-state", lambda: torch.rand(1, device="npu", generator=own.manual_seed(3))),
+        ("capture-host-state", lambda: torch.npu.set_rng_state(state)),
+    ]:
+        with pytest.raises(RuntimeError, match=rule):
+            captured(misuse)
+    assert (own.initial_seed(), own.get_offset()) == (3, 0) and state.equal(torch.npu.get_rng_state())
+
+
+HOST_WORK = {
+    "a counter": lambda x, host: x * host[0].add_(1),
+    "a counter's value": lambda x, host: x * (host.add_(1) * 2)[0].item(),
+    "a random scalar": lambda x, host: x * torch.rand(()),
+    "random values": lambda x, host: x.copy_(host.copy_(torch.randn(3) + 1), non_blocking=True),
+    "a buffer used twice": lambda x, host: (x.copy_(host, non_blocking=True), host.fill_(2)),
+    "a result not yet there": lambda x, host: host.copy_(x, non_blocking=True).sum(),
+    "as a list": lambda x, host: x.to("cpu", non_blocking=True).tolist(),
+    "as a scalar": lambda x, host: x * x.sum().to("cpu", non_blocking=True),
+}
+
+
+@pytest.mark.parametrize("work", HOST_WORK.values(), ids=HOST_WORK)
+def test_host_work_that_a_replay_would_need_is_refused(work):
+    source, host = torch.ones(3, device="npu"), torch.ones(3).pin_memory()
+    with pytest.raises(RuntimeError, match="capture-host-state"):
+        captured(lambda: work(source, host))
+
+
+def test_a_round_trip_through_pinned_memory_is_captured():
+    source, calls = torch.ones(3, device="npu"), torch.zeros(())
+
+    def work():
+        calls.add_(1)
+        offsets = torch.tensor([1.0, 2, 3]).mul_(2).pin_memory().to("npu", non_blocking=True)
+        return source.to("cpu", non_blocking=True).to("npu", non_blocking=True) + offsets
+
+    graph, result = captured(work)
+    source.fill_(5)
+    graph.replay()
+    assert_same(result, torch.tensor([7.0, 9, 11]))
+
+
+OPTIMIZERS = {  # with whether it can be captured, once it has its state
+    "Adam": (torch.optim.Adam, False),
+    "RMSprop": (torch.optim.RMSprop, False),
+    "Adagrad": (torch.optim.Adagrad, False),
+    "NpuFusedAdamW": (torch_npu.optim.NpuFusedAdamW, False),
+    "capturable NAdam": (lambda weights: torch.optim.NAdam(weights, capturable=True), True),
+    "capturable foreach AdamW": (lambda weights: torch.optim.AdamW(weights, capturable=True, foreach=True), True),
+    "fused AdamW": (lambda weights: torch.optim.AdamW(weights, fused=True), True),
+    "SGD": (lambda weights: torch.optim.SGD(weights, momentum=0.9), True),
+}
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+@pytest.mark.parametrize(("make", "is_capturable"), OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_an_optimizer_replays_as_it_steps_or_is_refused(make, is_capturable, is_warm):
+    weights = [torch.ones(4, device="npu", requires_grad=True) for _ in range(2)]
+    for weight in weights:
+        weight.grad = torch.arange(4.0, device="npu")
+    graphed, eager = (make([weight]) for weight in weights)
+    if is_warm:
+        graphed.step(), eager.step()
+    if not (is_warm and is_capturable):
+        with pytest.raises(RuntimeError, match="capturable"):
+            captured(graphed.step)
+        return
+    graph, _ = captured(graphed.step)
+    for _ in range(3):
+        graph.replay(), eager.step()
+    assert_same(weights[0].detach(), weights[1].detach().cpu())
+
+
+def test_a_kernel_that_the_capture_would_miss_is_refused():
+    source, stream = torch.ones(2, device="npu"), torch.npu.Stream()
+
+    def on_the_stream():
+        with torch.npu.stream(stream):
+            source.add_(1)
+
+    def without_modes():
+        with torch._C._DisableTorchDispatch():
+            source.add_(1)
+
+    for work in (lambda: in_another_thread(on_the_stream), without_modes):
+        with pytest.raises(NotImplementedError, match="cannot capture add_"):
+            captured(work, stream=stream)
+    on_the_stream()
+    assert_same(source, torch.full((2,), 2.0))
 
 
 def test_what_does_not_wait_is_captured():

@@ -10,7 +10,9 @@ import pytest
 import torch
 import torch.multiprocessing as mp
 from torch.multiprocessing import reductions
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
+import torch_npu
 from helpers import assert_same
 
 SERVER = """
@@ -181,3 +183,59 @@ def test_no_write_is_lost_while_another_thread_sends():
             tensor += 1
             writes += 1
         assert tensor.min().item() == tensor.max().item() == writes
+
+
+def test_dlpack_shares_memory_on_the_tensors_card():
+    tensor = torch.zeros(3, 4, device="npu:1")
+    for exchange in (torch.from_dlpack, lambda x: from_dlpack(to_dlpack(x)), lambda x: from_dlpack(x.__dlpack__())):
+        view = exchange(tensor.T[1:])
+        view += 1
+        assert (view.device, view.data_ptr(), view.stride()) == (tensor.device, tensor[0, 1].data_ptr(), (1, 4))
+    assert_same(tensor[0], torch.tensor([0.0, 3, 3, 3]))
+    assert tensor.__dlpack_device__() == (12, 1) and torch.from_dlpack(torch.ones(1)).is_cpu
+
+
+def test_a_dlpack_view_follows_its_tensor_to_another_process():
+    tensor = torch.ones(4, device="npu")
+    view = torch.from_dlpack(tensor[1:])
+    tensor += 1
+    round_trip(tensor).add_(1)
+    round_trip(view).add_(1)
+    assert_same(torch.cat([tensor, view]), torch.tensor([3.0, 4, 4, 4, 4, 4, 4]))
+
+
+def test_a_capsule_keeps_its_bytes():
+    before, tensor = allocated(), torch.full((2**20,), 3.0, device="npu")
+    kept, freed = to_dlpack(tensor + 1), to_dlpack(tensor)
+    tensor.untyped_storage().resize_(0)
+    assert allocated() - before > 2**22
+    assert (from_dlpack(kept)[-1].item(), from_dlpack(freed)[-1].item(), allocated()) == (4, 3, before)
+
+
+ON_ITS_ADDRESS = {
+    "capsule": to_dlpack,
+    "weak reference": torch_npu._C._weak_ref_tensor,
+    "address": lambda x: torch_npu._C._construct_storage_from_data_pointer(x.data_ptr() + 4, x.device, 4),
+}
+
+
+@pytest.mark.parametrize("make_alias", ON_ITS_ADDRESS.values(), ids=ON_ITS_ADDRESS)
+def test_a_first_send_that_would_leave_an_alias_behind_is_refused(make_alias):
+    alias = make_alias(tensor := torch.ones(2, device="npu"))
+    with pytest.raises(RuntimeError, match="would be left behind"):
+        round_trip(tensor)
+    del alias
+    round_trip(tensor)
+    _alias = make_alias(tensor)
+    assert_same(round_trip(tensor), torch.ones(2))
+
+
+@pytest.mark.parametrize("make_alias", [round_trip, torch.from_dlpack, torch_npu._C._weak_ref_tensor])
+def test_a_replay_reaches_the_aliases_of_its_tensors(make_alias):
+    source, graph = torch.zeros(2, device="npu"), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        result = source * 2
+    source, result = make_alias(source), make_alias(result)
+    source.fill_(3)
+    graph.replay()
+    assert_same(result, torch.full((2,), 6.0))

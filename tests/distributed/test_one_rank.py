@@ -11,7 +11,7 @@ from torch.distributed import ReduceOp
 import torch_npu
 from drynpu import DrynpuError
 from drynpu.ascend.hccl_rules import HCCL_RULES
-from helpers import ROOT, assert_same
+from helpers import ROOT, assert_same, python
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 
 REFUSALS = {rule.name: rule for rule in HCCL_RULES}
@@ -90,7 +90,8 @@ def test_refusal(rule, phrase, call):
 
 
 def test_every_refusal_is_tested_and_documented():
-    assert set(REFUSALS) - {case[0] for case in REFUSED} == {"hccl-split-equal", "hccl-shared-card"}  # in faults.py
+    with_two_ranks = {"hccl-split-equal", "hccl-shared-card", *(rule.name for rule in HCCL_RULES if rule.fails_run)}
+    assert set(REFUSALS) - {case[0] for case in REFUSED} == with_two_ranks
     assert set(re.findall(r"`(hccl-[\w-]+)`", (ROOT / "docs/distributed.md").read_text())) == set(REFUSALS)
 
 
@@ -126,9 +127,19 @@ def test_a_timeout_that_is_no_number_is_named(monkeypatch):
         dist.new_group()
 
 
-def test_a_failure_that_nothing_waits_for_is_printed(capfd):
-    backend()._set_default_timeout(timedelta(milliseconds=10))
-    dist.irecv(ones(2), 0)
-    with pytest.raises(RuntimeError, match="sent itself nothing"):
-        dist.irecv(ones(3), 0).wait()
-    assert "nothing waited for failed: hccl: recv(float32[2]" in capfd.readouterr().err
+UNSEEN = """
+    import drynpu
+    drynpu.activate()
+    import torch, torch.distributed as dist
+    dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+    dist.irecv(torch.ones(2, device="npu"), 0)
+"""
+
+
+def test_a_failure_that_nothing_waits_for_fails_the_process_with_no_launcher():
+    assert "nothing waited for failed: hccl: recv(float32[2]" in python(UNSEEN, status=1).stderr
+
+
+@pytest.mark.slow
+def test_a_program_that_means_to_fail_can_allow_it():
+    python(UNSEEN, env={"DRYNPU_ALLOW": "hccl-mismatch"})

@@ -1,8 +1,10 @@
 """Jobs of several ranks. Their checks are in ranks/."""
 
+import json
 import os
 import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -32,7 +34,23 @@ def test_reductions_give_the_same_bits_in_another_run(launcher):
 
 
 def test_faults_are_explained(launcher):
-    launcher.check(2, "faults.py")
+    """The program catches each error, and the run fails all the same."""
+    output = launcher.finish(launcher.start(2, *launcher.torchrun("--nproc-per-node", 2, "faults.py")), succeeds=False)
+    assert output.count("passed every check") == 2, output
+    assert all(f"error [hccl-{rule}]" in output for rule in ("mismatch", "timeout", "unmatched")), output
+
+
+def test_pending_calls_keep_their_memory_and_are_waited_for(launcher):
+    launcher.check(2, "pending.py")
+
+
+def test_a_failed_call_is_a_finding_at_its_line_and_fails_the_run(launcher):
+    report = launcher.folder / "report.json"
+    launcher.finish(launcher.start(2, "--report", report, "unwaited.py"), succeeds=False)
+    findings = json.loads(report.read_text())["findings"]
+    assert len({finding["line"] for finding in findings}) == 3
+    for finding in findings:
+        assert finding["rule"] in Path(finding["file"]).read_text().splitlines()[finding["line"] - 1]
 
 
 def test_training_equals_one_process_and_its_checkpoint_loads_on_one(launcher):

@@ -15,13 +15,14 @@ _COMPUTABLE = {
     "hccl-reduce-dtype": "Reduce in float32 or int64.",
     "hccl-reduce-op": "Use MIN or MAX for flags, or all_gather and combine.",
     "hccl-shared-card": "Call torch.npu.set_device(local_rank) first, and give drynpu enough cards with --devices.",
-}
-_CURES = {
-    **_COMPUTABLE,
-    **dict.fromkeys(("hccl-contiguous", "hccl-dense"), "Pass tensor.contiguous()."),
-    "hccl-host-or-sparse": "Pass dense npu tensors, or make the group with 'cpu:gloo,npu:hccl'.",
     "hccl-dtype": "View the tensor as a dtype that HCCL carries.",
+    "hccl-premul-dtype": "Multiply first, or reduce in float32.",
+    "hccl-all-gather-coalesced": "Coalesce calls of all_gather_into_tensor.",
+    **dict.fromkeys(("hccl-contiguous", "hccl-dense"), "Pass tensor.contiguous()."),
+    **dict.fromkeys(("hccl-list-card", "hccl-output-card"), "Keep a call's tensors on this rank's card."),
+    **dict.fromkeys(("hccl-config-type", "hccl-config-timeout"), "Correct the value in Options.hccl_config."),
 }
+_CURES = {**_COMPUTABLE, "hccl-host-or-sparse": "Pass dense npu tensors, or make the group with 'cpu:gloo,npu:hccl'."}
 
 
 def _refusal(
@@ -36,7 +37,16 @@ def _refusal(
     return Rule(name, "error", basis, evidence, phrase, cure, phrase + ", in {call}", code, error, name in _COMPUTABLE)
 
 
+def _failure(name: str, cure: str) -> Rule:
+    evidence = "Ascend/pytorch, ProcessGroupHCCL.cpp, whose watchdog ends the process; the wording is ours"
+    return Rule(name, "error", "inferred", evidence, "{brief}", cure, "{detail}", fails_run=True)
+
+
 HCCL_RULES = (
+    _failure("hccl-mismatch", "Make the same calls, in the same order, on every rank."),
+    _failure("hccl-timeout", "Find the rank that skips this call, or give the group a longer timeout."),
+    _failure("hccl-lost-rank", "Find why the other rank ended, or skipped this call."),
+    _failure("hccl-unmatched", "Give every send its recv, and make every collective on all of the group's ranks."),
     _refusal("hccl-dtype", "Unsupported data type for HCCL process group: {dtype}", _UNSUPPORTED),
     _refusal("hccl-reduce-dtype", "HCCL {function}: Unsupported data type {dtype}", _UNSUPPORTED),
     _refusal("hccl-reduce-op", "Cannot use ReduceOp.{op} with HCCL", _UNSUPPORTED),

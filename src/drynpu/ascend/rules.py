@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from drynpu.ascend.graph_rules import GRAPH_RULES
 from drynpu.ascend.hccl_rules import HCCL_RULES
 from drynpu.ascend.rule import Rule
 from drynpu.errors import DrynpuError
@@ -154,11 +155,14 @@ _RULES = (
         "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.",
     ),
     Rule(
-        "capture-sync", "error", "report", "vllm-project/vllm-omni 4519; vllm-project/vllm-ascend 16736",
-        "{operator} waits for the device during a graph's capture",
-        "Move it out of the captured code, or keep the value on the device.",
-        "NPU function error: error code is 107027 (stream is captured)\n"
-        "EE9999: Not allow to synchronize captured-stream: {operator} waits for the device during graph capture.", _ACL,
+        "invalid-card", "error", "source", "Ascend/pytorch, npu/__init__.py",
+        "Invalid {role} id: {index}, with {count} NPU(s) visible", "Give drynpu more cards with --devices.", "",
+        "ERR00003 PTA invalid value", AssertionError, has_result=False,
+    ),
+    Rule(
+        "overflow-flag", "error", "source", "Ascend/pytorch, npu/utils.py",
+        "Unsupported api when soc_version >= Ascend910B1", "Use npu_check_overflow.", "",
+        "ERR00007 PTA feature not supported", has_result=False,
     ),
     Rule(
         "fork-after-init", "error", "source", "Ascend/pytorch, npu/__init__.py",
@@ -167,7 +171,7 @@ _RULES = (
         "Cannot re-initialize NPU in forked subprocess.",
     ),
 )  # fmt: skip
-RULES = {rule.name: rule for rule in (*_RULES, *HCCL_RULES)}
+RULES = {rule.name: rule for rule in (*_RULES, *GRAPH_RULES, *HCCL_RULES)}
 
 _REAL = "DT_UINT8,DT_INT8,DT_INT16,DT_INT32,DT_INT64,DT_BOOL,DT_FLOAT16,DT_FLOAT,DT_BFLOAT16"
 _NUMBERS = f"{_REAL},DT_DOUBLE,DT_COMPLEX64,DT_COMPLEX128"

@@ -11,7 +11,7 @@ import torch
 from drynpu.ascend import CANN_VERSION
 from drynpu.device import checkpoints
 from drynpu.device.kernel_scope import one_kernel
-from drynpu.device.runtime import ipc, legacy, reductions, streams
+from drynpu.device.runtime import dlpack, ipc, legacy, reductions, streams
 
 UNSUPPORTED_DTYPES = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
 
@@ -33,6 +33,7 @@ def apply(npu_module: ModuleType) -> None:
     _run_backward_on_the_calling_thread()
     _keep_rules_out_of_torchs_own_steps()
     share_between_processes()
+    _exchange_through_dlpack()
 
 
 def share_between_processes() -> None:
@@ -45,6 +46,15 @@ def share_between_processes() -> None:
     torch.multiprocessing.reductions.reduce_storage = reductions._npu_reduce_storage
     torch.multiprocessing.reductions.init_reductions()
     reduction.register(streams.Event, reductions._npu_reduce_event)
+
+
+def _exchange_through_dlpack() -> None:
+    """torch cannot name a renamed backend to DLPack, and we have to know whose address a capsule holds."""
+    torch.Tensor.__dlpack_device__ = dlpack.naming_the_device(torch.Tensor.__dlpack_device__)  # type: ignore[method-assign,assignment]
+    torch._C._from_dlpack = dlpack.importing(torch._C._from_dlpack)  # type: ignore[assignment]
+    for name in vars(torch._C).keys() & {"_to_dlpack", "_to_dlpack_versioned"}:  # the second came with torch 2.9
+        setattr(torch._C, name, dlpack.exporting(getattr(torch._C, name)))
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack = torch._C._to_dlpack
 
 
 def _describe_storages_in_checkpoints() -> None:

@@ -60,6 +60,13 @@ def check_unmatched_messages():
     fails([lambda: dist.batch_isend_irecv(batch)[0].wait()] * 2, "the shape")
 
 
+def check_a_failure_that_no_work_reported_comes_out_once_at_the_next_wait_for_the_card():
+    for wait in (torch.npu.synchronize, torch.accelerator.synchronize, dist.barrier):
+        dist.all_reduce(ones(2 + RANK), async_op=True)
+        fails([wait] * 2, "the shape", "[hccl-mismatch]")
+        wait()
+
+
 def check_two_ranks_on_one_card():
     fails([lambda: dist.all_reduce(torch.ones(2, device="npu:0"))] * 2, "ranks 0 and 1", "card 0", "set_device")
 

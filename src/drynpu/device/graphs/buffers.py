@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from drynpu.device.runtime.borrowed import tensor_on
+from drynpu.device.aliases import on_host
+from drynpu.device.runtime.borrowed import aliases_of, tensor_on
 
 
 class Buffer:
@@ -19,9 +20,12 @@ class Buffer:
         self.device = storage.device
         self._weak = StorageWeakRef(storage)  # also keeps the storage's identity from being used again
         self._held = None if is_own else storage
+        self._aliases = aliases_of(storage)
+        self._aliases.is_in_graph |= is_own
 
     def living(self) -> UntypedStorage | None:
-        return UntypedStorage._new_with_weak_ptr(self._weak.cdata) if self.is_own else self._held
+        storage = UntypedStorage._new_with_weak_ptr(self._weak.cdata)
+        return self._aliases.any() if storage is None else storage
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Buffers:
 
     def __init__(self) -> None:
         self._known: dict[int, Buffer] = {}
-        self._before: dict[Buffer, UntypedStorage] = {}
+        self._before: dict[Buffer, Tensor] = {}
 
     def knows(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage()._cdata in self._known
@@ -58,22 +62,26 @@ class Buffers:
     def before_writing(self, tensor: Tensor) -> None:
         buffer, storage = self.view(tensor).buffer, tensor.untyped_storage()
         if not buffer.is_own and buffer not in self._before:
-            self._before[buffer] = UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
+            self._before[buffer] = _on_host(storage).clone()
 
     def undo(self) -> None:
         """The card runs nothing while it captures. Here kernels ran, to learn shapes, so their work is taken back."""
         for buffer in self._known.values():
-            if (storage := buffer.living()) is None:
-                continue
-            if buffer.is_own:
-                _as_bytes(storage).zero_()
-            elif (before := self._before.pop(buffer, None)) is not None:
-                count = min(before.nbytes(), storage.nbytes())
-                _as_bytes(storage)[:count].copy_(_as_bytes(before)[:count])
+            if buffer.is_own and (storage := buffer.living()) is not None:
+                _on_host(storage).zero_()
+        while self._before:  # the latest first, since two storages may stand on the same bytes
+            buffer, before = self._before.popitem()
+            if (storage := buffer.living()) is not None:
+                count = min(len(before), storage.nbytes())
+                _on_host(storage)[:count].copy_(before[:count])
 
 
 def _as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _on_host(storage: UntypedStorage) -> Tensor:
+    return _as_bytes(storage) if storage.device.type == "cpu" else on_host([_as_bytes(storage)])[0]
 
 
 class Memory:

@@ -11,6 +11,7 @@ from torch.nn import Module
 from torch.utils import _pytree as pytree
 
 from drynpu.device.graphs.graph import NPUGraph, graph
+from drynpu.device.graphs.state import misuse
 
 
 class _Graphed:
@@ -20,7 +21,7 @@ class _Graphed:
         self.parameters = list(function.parameters()) if isinstance(function, Module) else []
         self.forward_graph, self.backward_graph = NPUGraph(), NPUGraph()
         if not all(isinstance(value, Tensor) for value in self.inputs):
-            raise RuntimeError("sample_args for each callable must contain only Tensors.")
+            misuse("sample_args for each callable must contain only Tensors.")
 
     def warm_up(self) -> None:
         outputs = pytree.tree_leaves(self.function(*self.samples))
@@ -75,9 +76,9 @@ def _fill(buffers: Sequence[Tensor | None], values: Sequence[Tensor]) -> None:
 
 def _check_module(module: Module) -> None:
     if module._backward_hooks or module._forward_hooks or module._forward_pre_hooks:
-        raise RuntimeError("Modules must not have hooks registered at the time they are passed. Add them afterwards.")
+        misuse("Modules must not have hooks registered at the time they are passed. Add them afterwards.")
     if any(buffer.requires_grad for buffer in module.buffers()):
-        raise RuntimeError("In a graphed module only parameters may be trainable, and a buffer has requires_grad.")
+        misuse("In a graphed module only parameters may be trainable, and a buffer has requires_grad.")
 
 
 def _install(module: Module, graphed: _Graphed) -> Module:
@@ -91,7 +92,7 @@ def make_graphed_callables(
     callables: Any, sample_args: Any, num_warmup_iters: int = 3, allow_unused_input: bool = False, pool: Any = None
 ) -> Any:
     if torch.is_autocast_enabled("npu") and torch.is_autocast_cache_enabled():
-        raise RuntimeError("make_graphed_callables does not support the autocast caching. Set `cache_enabled=False`.")
+        misuse("make_graphed_callables does not support the autocast caching. Set `cache_enabled=False`.")
     if not isinstance(callables, tuple):
         return make_graphed_callables((callables,), (sample_args,), num_warmup_iters, allow_unused_input, pool)[0]
     for function in callables:

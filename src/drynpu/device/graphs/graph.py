@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from drynpu.device.graphs.state import capture
-from drynpu.device.rules.enforce import BAD_PARAMETER, NOT_SUPPORTED, error_code_line
+from drynpu.device.graphs.state import bad_argument, capture, misuse
+from drynpu.device.rules import enforce
 from drynpu.device.runtime import devices, memory, pools, streams
 from drynpu.files import write_file
 
@@ -44,44 +44,41 @@ class NPUGraph:
         self._recording: Recording | None = None
 
     def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
-        """Graphs share no memory here, whatever their pool, and other threads are never checked."""
+        """Graphs share no memory here, whatever their pool, and other streams' threads are never checked."""
         if capture_error_mode not in _ERROR_MODES:
-            raise RuntimeError(f"Unknown capture error mode {capture_error_mode!r}. Expected one of {_ERROR_MODES}.")
+            bad_argument(f"Unknown capture error mode {capture_error_mode!r}. Expected one of {_ERROR_MODES}.")
         if not (pool is None or (isinstance(pool, tuple) and len(pool) == 2)):
             raise TypeError(f"pool must come from graph_pool_handle() or NPUGraph.pool(), but is {pool!r}")
         if os.environ.get("TASK_QUEUE_ENABLE", "").strip() == "2" and os.environ.get("ASCEND_LAUNCH_BLOCKING") != "1":
-            raise RuntimeError(
-                "Do not support TASK_QUEUE_ENABLE = 2 during NPU graph capture: set it to 1 or 0."
-                + error_code_line(NOT_SUPPORTED)
-            )
+            enforce.refuse("graph-task-queue")
         if self._recording:
-            raise RuntimeError("This NPUGraph instance already owns a captured graph. Make another, or call reset().")
+            misuse("This NPUGraph instance already owns a captured graph. Make another, or call reset().")
         stream = streams.current_stream()
         streams.refuse_external(stream, "NPUGraph::capture_begin")
         if stream == streams.default_stream():
-            raise RuntimeError("NPU graphs must be captured on a non-default stream. torch.npu.graph provides one.")
+            misuse("NPU graphs must be captured on a non-default stream. torch.npu.graph provides one.")
         self._recorder = capture.start()
         self._stream, self._pool = stream, pool or pools.new_pool_id()
 
     def capture_end(self) -> None:
         if self._recorder is None or self._recorder is not capture.recorder:
-            raise RuntimeError("capture_end() called before capture_begin().")
+            misuse("capture_end() called before capture_begin().")
         recording, self._recorder = self._recorder.recording, None
         capture.stop()
         if streams.current_stream() != self._stream:
-            raise RuntimeError("Capture must end on the same stream it began on.")
+            misuse("Capture must end on the same stream it began on.")
         self._recording = recording
 
     def replay(self) -> None:
         recording = self._captured("replay")
         if capture.recorder is not None:
-            raise RuntimeError(f"Cannot prepare for replay during capturing stage.{error_code_line(NOT_SUPPORTED)}")
+            enforce.fail("graph-replay-in-capture")
         with devices.device(self._stream.device):
             recording.replay()
 
     def reset(self) -> None:
         if self._recorder is not None and self._recorder is capture.recorder:
-            capture.stop()
+            capture.stop(is_kept=False)
         self._recorder = self._recording = None
 
     def pool(self) -> tuple[int, int]:
@@ -98,17 +95,11 @@ class NPUGraph:
         from drynpu.device.graphs.recorder import Recorder
 
         if not self.auto_dispatch_capture:
-            raise RuntimeError(
-                "The current graph configuration does not support update: capture with auto_dispatch_capture=True."
-                + error_code_line(BAD_PARAMETER)
-            )
+            bad_argument("The current graph configuration does not support update: use auto_dispatch_capture=True.")
         steps = list(filter(_is_updatable, self._captured("update").steps))
         changes = cpu_update_input * len(steps) if len(cpu_update_input) == 1 else cpu_update_input
         if len(changes) != len(steps):
-            raise RuntimeError(
-                f"There are {len(steps)} operators that need to be updated, and cpu_update_input has {len(changes)} "
-                f"elements.{error_code_line(BAD_PARAMETER)}"
-            )
+            bad_argument(f"There are {len(steps)} operators that need to be updated, and {len(changes)} updates.")
         for step, change in zip(steps, changes, strict=True):
             # As on the card, a key that is not this call's is passed over, so that one dict can serve all.
             for name in change.keys() & {*step.arguments, *_LENGTHS[step.op.name()]}:
@@ -126,12 +117,12 @@ class NPUGraph:
         """On the card this fuses kernels, which changes speed and no value."""
         for name, options in (("optimize_options", optimize_options), ("debug_options", debug_options)):
             if not isinstance(options, dict | None):
-                raise RuntimeError(f"{name} param must be dict or None.{error_code_line(BAD_PARAMETER)}")
+                bad_argument(f"{name} param must be dict or None.")
         self._captured("super_kernel_optimize")
 
     def _captured(self, method: str) -> Recording:
         if self._recording is None:
-            raise RuntimeError(f"Called NPUGraph::{method} without a preceding successful capture.")
+            misuse(f"Called NPUGraph::{method} without a preceding successful capture.")
         return self._recording
 
 
@@ -167,10 +158,11 @@ class graph:
         with contextlib.ExitStack() as undo:
             undo.enter_context(streams.stream(self.capture_stream))
             self.npu_graph.capture_begin(next(iter(self.pool), None), self.capture_error_mode)
-            undo.callback(self.npu_graph.capture_end)
             self._undo = undo.pop_all()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._undo.close()
-        if kind is not None:
-            self.npu_graph.reset()  # half a graph would replay without a word
+        with self._undo:
+            if kind is None:
+                self.npu_graph.capture_end()
+            else:
+                self.npu_graph.reset()  # half a graph would replay without a word

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from drynpu.determinism import levels
-from drynpu.device.graphs import syncs
+from drynpu.device import core
 from drynpu.device.graphs.buffers import Buffers
-from drynpu.device.graphs.state import refuse_sync
+from drynpu.device.graphs.host_state import HostState, is_on_host
 from drynpu.device.graphs.steps import Generator, HostFunction, Recording, Step, call, convert, leaves
-from drynpu.device.rules.enforce import NOT_SUPPORTED, error_code_line
+from drynpu.device.rules import enforce
+from drynpu.device.runtime.devices import synchronize
 from drynpu.device.runtime.random import _get_generator
+from drynpu.findings.locate import places
 
 _Key = torch._C.DispatchKey
 _ALLOCATORS = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _WRITTEN_UNDECLARED = ("running_mean", "running_var")
+# Each capture draws from a range of offsets of its own, so a position that came from elsewhere shows.
+_DRAWS = 2**40
+_draw_starts = itertools.count(2**62, _DRAWS)
 
 
 class Recorder(TorchDispatchMode):
@@ -29,18 +34,28 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.recording = Recording()
         self.buffers = Buffers()
-        self._starts: dict[int, tuple[Generator, int, int]] = {}  # each generator, with its seed and offset
+        self.host = HostState(self.buffers)
+        self._draw_start = next(_draw_starts)
+        self._generators: dict[int, Generator] = {}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        self._start_of(_get_generator())
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.buffers.undo)
             # Inductor's code bypasses the dispatcher, so it would leave no steps.
-            with torch.compiler.set_stance("force_eager"), _Printing(), self:
-                yield
-        finally:
-            self.buffers.undo()
-            self._rewind_generators()
+            for context in (torch.compiler.set_stance("force_eager"), self.host.watching(), self):
+                stack.enter_context(context)
+            core.native.draw_privately(self._draw_start)
+            stack.callback(core.native.draw_privately, 0)
+            core.native.set_capturing(True)
+            stack.callback(core.native.set_capturing, False)
+            self._offset_of(_get_generator())
+            yield
+
+    def finish(self) -> None:
+        self.host.check_optimizers()
+        for generator in self._generators.values():
+            self.recording.advances.append((generator, self._drawn(self._offset_of(generator))))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
@@ -50,16 +65,16 @@ class Recorder(TorchDispatchMode):
         tensors = [value for value in values if isinstance(value, Tensor)]
         devices = [tensor.device for tensor in tensors] + [value for value in values if isinstance(value, torch.device)]
         if not any(device.type == "npu" for device in devices):
-            return op(*args, **kwargs)
+            return self._run_on_host(op, args, kwargs, tensors)
         if key := _kernel_to_enter(op):
             with self:
                 return op._op_dk(key, *args, **kwargs)
         if any(tensor.layout != torch.strided for tensor in tensors):
             raise NotImplementedError(f"drynpu cannot capture {op} on a sparse tensor.")
-        arguments = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+        arguments = _by_name(op, args, kwargs)
         if op.namespace == "c10d":
             return self._record_collective(op, arguments)
-        return self._record(op, arguments, next(device for device in devices if device.type == "npu"))
+        return self._record(op, arguments, tensors, next(device for device in devices if device.type == "npu"))
 
     def describe(self, value: Any) -> Any:
         """The host's values reach a kernel when it is launched, so later changes to them are not seen."""
@@ -70,81 +85,83 @@ class Recorder(TorchDispatchMode):
         return convert(value, Tensor, view)
 
     def record_host_function(self, function: Callable[[], object]) -> None:
-        self._add(HostFunction(function), {}, {}, None)
+        self._add(HostFunction(function), {}, {}, None, ())
 
-    def _record(self, op: Any, arguments: dict[str, Any], device: torch.device) -> Any:
+    def _run_on_host(self, op: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+        written = list(filter(is_on_host, _written(op, _by_name(op, args, kwargs))))
+        result = op(*args, **kwargs)
+        self.host.host_call(op, list(filter(is_on_host, tensors)), written, list(leaves(result)))
+        return result
+
+    def _record(self, op: Any, arguments: dict[str, Any], tensors: list[Tensor], device: torch.device) -> Any:
         name = op._schema.name.partition("::")[2]
-        if name == "lift_fresh" and arguments["self"].numel() and not self.buffers.knows(arguments["self"]):
-            refuse_sync("making a tensor from the host's data")
-        if op.namespace == "aten" and (cause := syncs.why_it_waits(name, arguments)):
-            refuse_sync(cause)
         if name == "npu_fusion_attention" and arguments.get("keep_prob", 1) < 1 and not arguments.get("seed"):
             raise NotImplementedError(
                 "drynpu cannot capture npu_fusion_attention with dropout, which returns its seed as an int: "
                 "use npu_fusion_attention_v3."
             )
-        if (source := syncs.transfer(name, arguments)) is not None and arguments.get("non_blocking"):
-            self.buffers.view(source)  # read at each replay
+        if is_transfer := name in ("copy_", "_to_copy") and bool(arguments.get("non_blocking")):
+            self.buffers.view(arguments.get("src", arguments["self"]))  # read at each replay, even from the host
         written = {} if torch.Tag.inplace_view in op.tags else {id(each): each for each in _written(op, arguments)}
         for tensor in written.values():
             self.buffers.before_writing(tensor)
         described = {key: self.describe(value) for key, value in arguments.items()}
         generator = arguments.get("generator") or _get_generator(device)
-        start, offset = self._start_of(generator), generator.get_offset()
+        offset = self._offset_of(generator)
         result = _run_for_shapes(op, arguments, written)
         for key, value in arguments.items():
             if any(id(leaf) in written for leaf in leaves(value)):
                 described[key] = self.describe(value)  # an out= tensor may have been resized
+        filled = [tensor for tensor in (*written.values(), *leaves(result)) if is_on_host(tensor)]
+        if (filled or isinstance(result, int | float | complex)) and op.namespace == "aten" and core.native.in_kernel():
+            raise NotImplementedError("drynpu cannot capture this operator: its own formula reads values on the host.")
+        read = [tensor for tensor in tensors if tensor.is_cpu and id(tensor) not in written]
+        self.host.card_call(read, filled, is_transfer or op.namespace != "aten")
+        for tensor in read:
+            if not self.buffers.knows(tensor):
+                self.recording.constants.append((name, places()[0], tensor, repr(tensor.tolist())))
         results = {
             position: self.buffers.view(tensor, is_own=True)
             for position, tensor in enumerate(leaves(result))
             if isinstance(tensor, Tensor) and not self.buffers.knows(tensor)
         }
         if (results or written) and name not in _ALLOCATORS:
-            draw = (generator, offset - start) if generator.get_offset() != offset else None
-            self._add(op, described, results, draw)
+            draw = (generator, self._drawn(offset)) if self._offset_of(generator) != offset else None
+            self._add(op, described, results, draw, written.values())
         return result
 
     def _record_collective(self, op: Any, arguments: dict[str, Any]) -> Any:
         """Not run: the other ranks need not be capturing at this moment."""
         from drynpu.device.hccl import bridge
 
-        self._add(op, {key: self.describe(value) for key, value in arguments.items()}, {}, None)
+        if op.name() == "c10d::barrier":
+            synchronize()
         outputs = next(iter(arguments.values()))
+        written = () if op.name() == "c10d::send" else leaves(outputs)
+        self._add(op, {key: self.describe(value) for key, value in arguments.items()}, {}, None, written)
         promise, work = bridge.new_promise(list(leaves(outputs)))
         bridge.complete(promise, None)
         return (None, work, (outputs, work))[len(op._schema.returns)]
 
-    def _add(self, op: Any, arguments: dict[str, Any], results: Any, draw: tuple[Generator, int] | None) -> None:
-        step = Step(op, arguments, results, levels.current_level(), torch.get_default_dtype(), draw)
+    def _add(self, op: Any, arguments: dict[str, Any], results: Any, draw: Any, written: Iterable[Tensor]) -> None:
+        changed = {self.buffers.view(tensor).buffer for tensor in written}
+        step = Step(op, arguments, results, levels.current_level(), torch.get_default_dtype(), draw, changed)
         self.recording.groups[-1].steps.append(step)
 
-    def _start_of(self, generator: Generator) -> int:
+    def _offset_of(self, generator: Generator) -> int:
         if generator.device.type != "npu":
             raise RuntimeError(f"Expected a 'npu' device type for generator but found '{generator.device.type}'")
-        state = generator, generator.initial_seed(), generator.get_offset()
-        return self._starts.setdefault(generator._cdata, state)[2]
+        return int(core.native.reserve_draws(self._generators.setdefault(generator._cdata, generator), 0))
 
-    def _rewind_generators(self) -> None:
-        reseeded = False
-        for generator, seed, offset in self._starts.values():
-            reseeded |= generator.initial_seed() != seed
-            self.recording.advances.append((generator, max(0, generator.get_offset() - offset)))
-            generator.manual_seed(seed).set_offset(offset)
-        if reseeded:
-            raise RuntimeError(
-                "NPUGeneratorImpl::set_current_seed can be called during stream capture only if new seed is the "
-                f"same as the original seed.{error_code_line(NOT_SUPPORTED)}"
-            )
+    def _drawn(self, offset: int) -> int:
+        if not 0 <= offset - self._draw_start < _DRAWS:
+            cause = "a generator is seeded, or set to a state from outside the capture"
+            enforce.refuse("capture-host-state", operator=cause)
+        return offset % _DRAWS
 
 
-class _Printing(TorchFunctionMode):
-    """torch hides from dispatch modes the reads with which it prints a tensor."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (Tensor.__repr__, Tensor.__format__) and args[0].is_npu and args[0].numel():
-            refuse_sync("printing a tensor")
-        return function(*args, **(kwargs or {}))
+def _by_name(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
 
 
 def _kernel_to_enter(op: Any) -> Any:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
-from drynpu.device import core
 from drynpu.device.rules import enforce
 
 if TYPE_CHECKING:
@@ -23,23 +22,25 @@ class _Capture(threading.local):
         from drynpu.device.graphs.recorder import Recorder
 
         if self.recorder:
-            raise RuntimeError("A capture is already running on this thread: end it before another begins.")
+            misuse("A capture is already running on this thread: end it before another begins.")
         recorder, self._undo = Recorder(), contextlib.ExitStack()
         self._undo.enter_context(recorder.running())
-        core.call("set_capturing", True)
         self.recorder = recorder
         return recorder
 
-    def stop(self) -> None:
-        self.recorder = self.updated = None
-        core.call("set_capturing", False)
-        self._undo.close()
+    def stop(self, is_kept: bool = True) -> None:
+        recorder, self.recorder, self.updated = self.recorder, None, None
+        with self._undo:
+            if recorder and is_kept:
+                recorder.finish()
 
 
 capture = _Capture()
 
 
-def refuse_sync(cause: str) -> None:
-    """Called by whatever waits for the card."""
-    if capture.recorder:
-        enforce.refuse("capture-sync", operator=cause)
+def misuse(text: str) -> NoReturn:
+    enforce.fail("graph-misuse", detail=text)
+
+
+def bad_argument(text: str) -> NoReturn:
+    enforce.fail("graph-arguments", detail=text)

@@ -9,9 +9,13 @@ from typing import Any
 import torch
 
 from drynpu.determinism import levels
+from drynpu.device import core
 from drynpu.device.graphs.buffers import Buffer, Memory, View
+from drynpu.device.rules import enforce
+from drynpu.findings.locate import Place
 
 Generator = Any  # a torch.Generator. Several Python objects can stand for one, and its `_cdata` tells
+_MESSAGES = ("c10d::send", "c10d::recv_")
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -55,11 +59,20 @@ class Step:
     level: int
     default_dtype: torch.dtype
     # The generator that it draws from, and how far that had moved since the capture began.
-    draw: tuple[Generator, int] | None = None
+    draw: tuple[Generator, int] | None
+    written: set[Buffer]
 
     def buffers(self) -> Iterator[Buffer]:
         views = leaves([*self.arguments.values(), *self.results.values()])
         return (view.buffer for view in views if isinstance(view, View))
+
+    def follows(self, earlier: Step) -> bool:
+        """Whether it needs an earlier collective to have ended."""
+        if isinstance(self.op, HostFunction):
+            return True
+        if all(step.op.name() in _MESSAGES for step in (self, earlier)):  # parts of one tensor, as in a halo exchange
+            return False
+        return not (earlier.written.isdisjoint(self.buffers()) and self.written.isdisjoint(earlier.buffers()))
 
     def run(self, memory: Memory) -> list[Any]:
         if self.default_dtype != torch.get_default_dtype():  # which gives a factory or a promotion its dtype
@@ -87,42 +100,45 @@ class TaskGroup:
 class Recording:
     groups: list[TaskGroup] = field(default_factory=lambda: [TaskGroup()])
     advances: list[tuple[Generator, int]] = field(default_factory=list)  # how far a replay moves each generator
+    # Host tensors that kernels took by value: the operator, its line, the tensor, and that value.
+    constants: list[tuple[str, Place, torch.Tensor, str]] = field(default_factory=list)
 
     @property
     def steps(self) -> list[Step]:
         return [step for group in self.groups for step in group.steps]
 
     def replay(self) -> None:
-        starts = {generator._cdata: generator.get_offset() for generator, _ in self.advances}
         default_dtype = torch.get_default_dtype()
         try:
+            starts = {each._cdata: core.native.reserve_draws(each, count) for each, count in self.advances}
             with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+                for name, place, tensor, captured in self.constants:
+                    if repr(tensor.tolist()) != captured:
+                        enforce.meet("capture-host-constant", place=place, operator=name)
                 _run(self.steps, starts)
         finally:
-            torch.set_default_dtype(default_dtype)
-            for generator, advance in self.advances:
-                generator.set_offset(starts[generator._cdata] + advance)
+            core.native.draw_privately(0)
+            if torch.get_default_dtype() != default_dtype:
+                torch.set_default_dtype(default_dtype)
 
 
 def _run(steps: Sequence[Step], starts: dict[int, int]) -> None:
     last_use = {buffer: step for step in steps for buffer in step.buffers()}
     memory = Memory()
-    pending: list[Any] = []
+    pending: dict[Step, Any] = {}
     for step in steps:
-        is_collective = step.op.namespace == "c10d"
-        if not is_collective:  # a send and its recv have to be in flight together
-            _wait(pending)
-            pending.clear()
+        # Only those that it depends on: a send and its recv have to be in flight together.
+        _wait([pending.pop(earlier) for earlier in list(pending) if step.follows(earlier)])
         if step.draw and (generator := step.draw[0])._cdata in starts:
             generator.set_offset(starts[generator._cdata] + step.draw[1])
-        if is_collective:
-            pending.append(step.run(memory)[-1])
+        if step.op.namespace == "c10d":
+            pending[step] = step.run(memory)[-1]
         else:
             step.run(memory)
         for buffer in step.buffers():
             if last_use[buffer] is step:
                 memory.release(buffer)
-    _wait(pending)
+    _wait(pending.values())
 
 
 def _wait(works: Iterable[Any]) -> None:

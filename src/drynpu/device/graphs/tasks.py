@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from drynpu.device.graphs.state import capture
-from drynpu.device.rules.enforce import BAD_PARAMETER, error_code_line
+from drynpu.device.graphs.state import bad_argument, capture, misuse
 
 if TYPE_CHECKING:
     from drynpu.device.graphs.steps import TaskGroup
@@ -26,7 +25,7 @@ def _next_task_group(caller: str) -> TaskGroup:
     from drynpu.device.graphs.steps import TaskGroup
 
     if capture.recorder is None or capture.updated:
-        raise RuntimeError(f"{caller} can only be called during a capture.")
+        misuse(f"{caller} can only be called during a capture.")
     groups = capture.recorder.recording.groups
     groups.append(TaskGroup())
     return groups[-2]
@@ -43,7 +42,7 @@ def graph_task_update_begin(stream: torch.Stream, handle: TaskGroup) -> None:
 def graph_task_update_end(stream: torch.Stream) -> None:
     recorder, group = capture.recorder, capture.updated
     if recorder is None or group is None:
-        raise RuntimeError("graph_task_update_end() called before graph_task_update_begin().")
+        misuse("graph_task_update_end() called before graph_task_update_begin().")
     capture.stop()
     group.steps = recorder.recording.steps
 
@@ -59,4 +58,4 @@ def super_kernel_scope_end(scope_name: str | None = None) -> None:
 
 def _check_scope_name(name: str | None) -> None:
     if name is not None and not name.strip():
-        raise RuntimeError(f"scope_name should be None or a non-empty string.{error_code_line(BAD_PARAMETER)}")
+        bad_argument("scope_name should be None or a non-empty string.")

@@ -6,11 +6,15 @@ compares it with the other ranks', and `link` moves the data. None of these is i
 
 from __future__ import annotations
 
+import atexit
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from drynpu.device import batch_norm
+
+exit_handlers: list[Callable[[], None]] = []
 
 
 def register() -> None:
@@ -21,6 +25,8 @@ def register() -> None:
 
         torch.distributed.Backend.register_backend("hccl", _create, extended_api=True, devices=["npu"])
         patches.apply()
+        # Registered now, so that they run after the program's own, which may still use a group.
+        atexit.register(lambda: [handler() for handler in exit_handlers])
 
 
 def _create(group: Any, options: object) -> Any:

@@ -37,12 +37,17 @@ def new_backend(number: int, store: dist.Store, rank: int, size: int) -> Any:
     return carrier._get_backend(torch.device("npu"))
 
 
-def new_promise(results: Sequence[Tensor] = ()) -> tuple[Handle, Handle]:
-    """A promise to complete, and the work that waits for it."""
-    promise, work = torch.ops.drynpu_hccl.new_promise.default(results)
+def new_promise(
+    results: Sequence[Tensor] = (), card: int = -1, stream: int = 0, batch: Handle = None
+) -> tuple[Handle, Handle]:
+    """A promise to complete, and the work that waits for it and for the earlier calls on its `stream`.
+
+    With a `card`, whatever waits for that card waits for the promise too.
+    """
+    promise, work = torch.ops.drynpu_hccl.new_promise.default(results, card, stream, batch)
     return promise, work
 
 
-def complete(promise: Handle, error: str | None, report_if_unseen: bool = True) -> None:
+def complete(promise: Handle, error: str | None, report_if_unseen: bool = False) -> None:
     """Runs the callbacks of the work's future, and wakes whoever waits."""
     torch.ops.drynpu_hccl.complete.default(promise, error, report_if_unseen)

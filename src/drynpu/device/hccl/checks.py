@@ -38,6 +38,7 @@ def contiguous(request: Request, tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
         if not any(tensor.is_contiguous(memory_format=layout) for layout in _LAYOUTS):
             refuse("hccl-contiguous", request)
+            request.stage(tensor)
 
 
 def single(request: Request, tensors: Sequence[Tensor]) -> None:
@@ -55,6 +56,7 @@ def alike(request: Request, tensors: Sequence[Tensor]) -> None:
             refuse("hccl-list-dtype", request)
         if not tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous():
             refuse("hccl-dense", request)
+            request.stage(tensor)
         if tensor.device != tensors[0].device:
             refuse("hccl-list-card", request)
 

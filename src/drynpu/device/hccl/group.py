@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
+from collections import defaultdict
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -12,12 +14,14 @@ from drynpu.device.hccl.communicator import Communicator
 from drynpu.device.hccl.options import Options, call_timeout, connect_timeout
 from drynpu.device.hccl.request import Request
 
+_stream_numbers = itertools.count(1)
+
 
 class _Batch:
     """One work for several calls. It ends when they all have, with the first error among them."""
 
-    def __init__(self) -> None:
-        self._promise, self.work = bridge.new_promise()
+    def __init__(self, stream: int) -> None:
+        self.promise, self.work = bridge.new_promise(stream=stream)
         self._lock = threading.Lock()
         self._open = 1  # the calls, and the batch itself
         self._error: str | None = None
@@ -32,7 +36,7 @@ class _Batch:
             self._error = self._error or error
             if self._open:
                 return
-        bridge.complete(self._promise, self._error)
+        bridge.complete(self.promise, self._error)
 
 
 class Group:
@@ -44,7 +48,8 @@ class Group:
         self.extra_time = timedelta(0)  # for the next call only
         self._timeout = call_timeout(options)
         self._batch: _Batch | None = None
-        self._is_failing = False
+        # As on the card: a stream for each peer's messages, and one for collectives and batches.
+        self._streams: dict[int | None, int] = defaultdict(_stream_numbers.__next__)
         ranks = options.global_ranks_in_group if len(options.global_ranks_in_group) == size else range(size)
         self.communicator = Communicator(store, rank, ranks, connect_timeout(options))
 
@@ -57,30 +62,28 @@ class Group:
     ) -> bridge.Handle:
         if self.communicator.card is None:
             checks.config(request, self.options.hccl_config)
-        promise, work = bridge.new_promise(request.outputs or request.inputs)
-        batch = self._batch
+        batch, self._batch = self._batch, None  # torch does not end a batch in which a call was refused
         timeout, self.extra_time = (timeout or self._timeout) + self.extra_time, timedelta(0)
+        results = request.outputs or request.inputs
+        job = self.communicator.prepare(request, timeout, card)
+        self._batch = batch
+        stream = self._streams[request.peer if request.is_message and not batch else None]
+        promise, work = bridge.new_promise(results, job.card, stream, batch and batch.promise)
 
-        def done(error: str | None) -> None:
-            is_news = not (batch or self._is_failing)  # a batch speaks for its calls, and one failure for a run of them
-            self._is_failing = error is not None
+        def done(error: str | None, is_news: bool) -> None:
             bridge.complete(promise, error, report_if_unseen=is_news)
             if batch:
                 batch.finish_one(error)
 
         if batch:
             batch.add()
-        try:
-            self.communicator.start(request, timeout, blocking and not batch, card, done)
-        except Exception:
-            self._batch = None  # torch does not end a batch in which a call was refused
-            raise
+        self.communicator.start(job, blocking and not batch, done)
         return work
 
     def start_coalescing(self) -> None:
-        self._batch = _Batch()
+        self._batch = _Batch(self._streams[None])
 
     def end_coalescing(self) -> bridge.Handle:
-        batch, self._batch = self._batch or _Batch(), None
+        batch, self._batch = self._batch or _Batch(self._streams[None]), None
         batch.finish_one(None)
         return batch.work

@@ -34,7 +34,7 @@ class Lane:
         finally:
             self._release()
 
-    def drain(self, seconds: float | None) -> bool:
+    def drain(self, seconds: float) -> bool:
         """Whether every job ended in time."""
         with self._changed:
             return self._changed.wait_for(lambda: not (self._jobs or self._runner), seconds)

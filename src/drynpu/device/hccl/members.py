@@ -41,7 +41,7 @@ class Members:
 
     def abort_hccl_comm(self, reason: str) -> None:
         """Drops pending calls and connects anew, together with the other ranks."""
-        self._group.communicator.close(0)
+        self._group.communicator.abort()
         self._group.communicator.connect()
 
     def batch_isend_irecv(

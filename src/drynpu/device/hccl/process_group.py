@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
 import itertools
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
+from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
@@ -16,13 +17,15 @@ from torch import Tensor
 from torch._C._distributed_c10d import Backend
 from torch.distributed.constants import default_pg_timeout
 
-from drynpu.device.hccl import bridge, patches
+from drynpu.device.hccl import bridge, exit_handlers, patches
+from drynpu.device.hccl.communicator import Communicator
 from drynpu.device.hccl.group import Group
 from drynpu.device.hccl.members import Members
 from drynpu.device.hccl.options import Options
 from drynpu.device.hccl.request import OP_NAMES, Request
 
-_EXIT_PATIENCE_SECONDS = 10
+# A process that exits may have failed, and then the other ranks wait for it in vain.
+_EXIT_PATIENCE_SECONDS, _CRASH_PATIENCE_SECONDS = 60, 2
 _numbers = itertools.count()
 _groups: dict[int, Group] = {}
 _backends: dict[int, Backend] = {}  # kept, so that torch hands back these very objects
@@ -65,7 +68,9 @@ def create_for_torch(group: Any, given: object) -> Any:
 def _prepare() -> None:
     bridge.load(_issue)
     patches.add_backend_members((name for name in vars(Members) if not name.startswith("__")), _find_member)
-    atexit.register(_close_all, os.getpid())
+    exit_handlers.append(partial(_close_all, os.getpid()))
+    # A child that multiprocessing forked runs no exit handlers. One that it spawned may still use an idle group.
+    Finalize(None, _close_all, (os.getpid(), Communicator.is_busy), exitpriority=0)
 
 
 def _issue(
@@ -90,7 +95,7 @@ def _issue(
         if name in ("shutdown", "abort"):
             if group:
                 del _groups[number], _backends[number]
-                group.communicator.close(None if name == "shutdown" else 0)
+                (group.communicator.close if name == "shutdown" else group.communicator.abort)()
         elif group is None:
             raise dist.DistBackendError(f"hccl: {name} was called on a process group that has been destroyed.")
         elif name == "set_timeout":
@@ -115,8 +120,10 @@ def _find_member(backend: Backend, name: str) -> Any:
     raise AttributeError(f"{type(backend).__name__!r} object has no attribute {name!r}")
 
 
-def _close_all(owner: int) -> None:
-    """A thread that is still inside gloo when Python shuts down would abort the process."""
+def _close_all(owner: int, is_due: Callable[[Communicator], bool] = bool) -> None:
+    """As on the card, pending calls end first. A thread still inside gloo would abort Python's shutdown."""
     if os.getpid() == owner:  # a forked child shares the sockets
-        for group in list(_groups.values()):
-            group.communicator.close(_EXIT_PATIENCE_SECONDS)
+        error = getattr(sys, "last_value", None) or sys.exc_info()[1]
+        has_crashed = error is not None and bool(getattr(error, "code", True))
+        for communicator in filter(is_due, [group.communicator for group in _groups.values()]):
+            communicator.close(_CRASH_PATIENCE_SECONDS if has_crashed else _EXIT_PATIENCE_SECONDS)

@@ -48,7 +48,7 @@ def reduce(link: Link, tensor: Tensor, root: int, op: str, factor: float | None)
 def reduce_scatter(link: Link, outputs: Sequence[Tensor], sends: Parcels, op: str, factor: float | None) -> None:
     """Each rank collects the parts of its share, and combines them in the order of the ranks."""
     if factor is not None:
-        sends = [[part * factor for part in parcel] for parcel in sends]
+        sends = [[(part * factor).to(part.dtype) for part in parcel] for parcel in sends]
     own = [part.reshape(-1) for part in sends[link.rank]]
     receives = [own if rank == link.rank else [torch.empty_like(part) for part in own] for rank in range(link.size)]
     link.exchange(sends, receives)
@@ -74,8 +74,8 @@ def _native(op: str) -> str:
 
 def _prepared(tensor: Tensor, factor: float | None) -> Tensor:
     if tensor.dtype in (torch.bool, torch.uint8, torch.int16):  # the first two as on the card; gloo lacks the third
-        return tensor.int()
-    return tensor if factor is None else tensor.mul_(factor)
+        tensor = tensor.int()
+    return tensor if factor is None else tensor.copy_(tensor * factor)
 
 
 def _deliver(total: Tensor, output: Tensor, op: str, size: int) -> None:

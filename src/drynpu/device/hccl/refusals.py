@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from drynpu.device.rules import enforce
+from drynpu.findings.locate import NOWHERE, Place
 
 # Of each dtype that HCCL can carry, the name that its errors use.
 DTYPE_NAMES = {
@@ -37,6 +40,14 @@ CONFIG_TYPES = {  # of Options.hccl_config; HCCL ignores other keys
 }
 
 
-def refuse(rule: str, call: object, **facts: object) -> None:
+def refuse(rule: str, call: object, **facts: Any) -> None:
     """Fail as the card does, unless the rule is off. `call` prints as what the user called."""
     enforce.refuse(rule, call=call, **facts)
+
+
+def record(rule: str, text: str, place: Place | None = None) -> tuple[str, bool]:
+    """For a call that has failed, whatever the policy: its error, and whether the rule is on."""
+    brief = text.partition("\ngloo said")[0].removeprefix("hccl: ").replace(".\n  ", ". ").replace("\n  ", "; ")
+    return enforce.meet(
+        rule, place=None if place == NOWHERE else place, brief=brief, detail=text
+    ) or text, not enforce.is_allowed(rule)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+
+from drynpu.device.hccl.refusals import record
 
 _NOTE_PATIENCE_SECONDS = 0.5
 
@@ -36,6 +39,7 @@ class Meeting:
         self._store = dist.PrefixStore(f"hccl/{store.add(f'hccl/meetings/{rank}', 1)}", store)
         self._rank = rank
         self._ranks = ranks
+        self._has_store = True
 
     def connect(self, timeout: timedelta) -> Any:
         """A gloo backend among the ranks."""
@@ -60,13 +64,26 @@ class Meeting:
                     str(rank) for rank, key in zip(self._ranks, keys, strict=True) if not self._store.check([key])
                 ]
                 if absent:
-                    raise dist.DistBackendError(
+                    text = (
                         f"hccl: rank {', '.join(absent)} of {list(self._ranks)} never arrived: timed out after "
                         f"{timeout.total_seconds():g} s. Every rank has to create the same groups, in the same order."
                     )
+                    raise dist.DistBackendError(record("hccl-timeout", text)[0])
             time.sleep(pause)
             pause = min(2 * pause, 0.05)
         return {self._store.get(key) for key in keys}
+
+    def compare_last_calls(self, counts: dict[str, int], peers: Iterable[int]) -> dict[int, dict[str, int]]:
+        """For a rank that is closing: how many calls of each kind it made, for the same of the peers that are too."""
+        if self._has_store:
+            with contextlib.suppress(RuntimeError):
+                self._store.set(f"closing/{self._rank}", json.dumps(counts))
+                keys = {peer: f"closing/{peer}" for peer in peers}
+                return {
+                    peer: json.loads(self._store.get(key)) for peer, key in keys.items() if self._store.check([key])
+                }
+        self._has_store = False  # it has gone with its rank, and each try would print a warning
+        return {}
 
     def compare_notes(self, call: str) -> dict[int, str]:
         """After the link has failed: the call in which each rank was, for the ranks that are still there to say."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 from torch import Tensor
@@ -26,10 +26,22 @@ class Request:
     input_splits: Sequence[int] = ()
     op: str = ""
     factor: float | None = None  # PREMUL_SUM's
+    staged: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # outputs, each with the copy that stands in
 
     @property
     def tensors(self) -> list[Tensor]:
         return [*self.inputs, *self.outputs]
+
+    @property
+    def is_message(self) -> bool:
+        return self.name in ("send", "recv")
+
+    def stage(self, tensor: Tensor) -> None:
+        """The call goes ahead on a contiguous copy of a tensor that the card refuses."""
+        copy = tensor.contiguous()
+        if any(output is tensor for output in self.outputs):
+            self.staged.append((tensor, copy))
+        self.inputs, self.outputs = ([copy if t is tensor else t for t in each] for each in (self.inputs, self.outputs))
 
     def __str__(self) -> str:
         """As in `reduce(float32[2, 3], op=SUM, dst=0)`."""

@@ -11,6 +11,7 @@
 #include "rules.h"
 #include "sharing.h"
 #include "torch_compat.h"
+#include "waits.h"
 
 namespace drynpu {
 namespace {
@@ -76,7 +77,7 @@ Ledger::Block* charge(c10::DeviceIndex card, size_t bytes) {
   try {
     return ledgers[card].charge(bytes, current_stream(card));
   } catch (const c10::OutOfMemoryError& error) {
-    if (collect_sent_memory()) {
+    if (wait_for_pending_work(card) || collect_sent_memory()) {
       return charge(card, bytes);
     }
     meet_out_of_memory(error);
@@ -90,7 +91,7 @@ void require_room(c10::DeviceIndex card, size_t bytes) {
       ledger(card).require_room(bytes);
     }
   } catch (const c10::OutOfMemoryError& error) {
-    collect_sent_memory() ? require_room(card, bytes) : meet_out_of_memory(error);
+    wait_for_pending_work(card) || collect_sent_memory() ? require_room(card, bytes) : meet_out_of_memory(error);
   }
 }
 
@@ -190,6 +191,8 @@ Ledger& ledger(c10::DeviceIndex card) {
 }
 
 void empty_caches() {
+  note_wait("empty_cache", WaitFor::kEventOrCard);
+  wait_for_pending_work(-1);
   collect_sent_memory();
   for (int card = 0; card < kMaxCards; ++card) {
     ledgers[card].empty_cache();

@@ -11,7 +11,6 @@
 #include "registration.h"
 #include "sharing.h"
 #include "snapshot.h"
-#include "sync_debug.h"
 #include "widening.h"
 
 #define DRYNPU_API extern "C" __attribute__((visibility("default")))
@@ -237,29 +236,16 @@ DRYNPU_API const char* drynpu_unpin_range(int64_t address, int64_t* out) {
   return reporting_errors([&] { *out = PinnedAllocator::instance().unpin(reinterpret_cast<char*>(address)); });
 }
 
-DRYNPU_API const char* drynpu_set_sync_debug_mode(int64_t mode) {
-  return reporting_errors([&] { set_sync_debug_mode(static_cast<SyncDebugMode>(mode)); });
-}
-
-DRYNPU_API const char* drynpu_set_capturing(int64_t capturing) {
-  Guard::capturing_since = capturing ? std::optional(std::chrono::steady_clock::now()) : std::nullopt;
-  return nullptr;
-}
-
-DRYNPU_API const char* drynpu_note_sync() {
-  return reporting_errors(note_sync);
-}
-
 DRYNPU_API const char* drynpu_attach_weak_alias(int64_t storage, int64_t source) {
-  return reporting_errors([&] { attach(storage, weak_alias(storage_at(source)), storage_at(source).nbytes()); });
+  return reporting_errors([&] { attach(storage, hold_bytes(storage_at(source)), storage_at(source).nbytes()); });
 }
 
 DRYNPU_API const char* drynpu_attach_address(int64_t storage, int64_t address, int64_t bytes) {
   return reporting_errors([&] { attach(storage, {reinterpret_cast<void*>(address), storage_at(storage).device()}, bytes); });
 }
 
-DRYNPU_API const char* drynpu_send_storage(int64_t storage, int64_t file, int64_t token, int64_t* out) {
-  return reporting_errors([&] { *out = send_storage(storage_at(storage), static_cast<int>(file), token); });
+DRYNPU_API const char* drynpu_send_storage(int64_t storage, int64_t file, int64_t token, int64_t can_move, int64_t* out) {
+  return reporting_errors([&] { *out = send_storage(storage_at(storage), static_cast<int>(file), token, can_move); });
 }
 
 DRYNPU_API const char* drynpu_attach_sent(int64_t storage, int64_t file, int64_t token, int64_t offset, int64_t bytes) {

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "generator.h"
+#include "waits.h"
 
 namespace drynpu {
 namespace {
@@ -92,6 +93,9 @@ void run(const Plan& plan, c10::DispatchKeySet host_key, c10::Stack& stack) {
   c10::SmallVector<c10::IValue, 8> originals; // keeps the lenders alive for as long as `call`
   HostCall call(plan.name);
   const std::span<c10::IValue> values(stack.end() - plan.argument_count, stack.end());
+  if (wait_watchers) {
+    watch_call(plan.op, values, plan.screen.always_applies());
+  }
   c10::IValue* generator = nullptr;
   for (const auto& [position, kind, parameter] : plan.arguments) {
     c10::IValue& value = values[position];

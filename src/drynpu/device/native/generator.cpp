@@ -2,65 +2,105 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
+#include <torch/library.h>
 
 #include <cstring>
 
 #include "cards.h"
+#include "rules.h"
 #include "torch_compat.h"
+#include "waits.h"
 
 namespace drynpu {
 namespace {
 
 constexpr uint64_t kOffsetUnit = 4;
 
+struct State {
+  uint64_t seed = c10::default_rng_seed_val;
+  uint64_t offset = 0;
+};
+
+thread_local uint64_t private_start = 0;
+thread_local std::unordered_map<uint64_t, State> private_states; // by generator
+
+void refuse_in_capture(const char* attempt) {
+  if (capture) {
+    meet("capture-generator", c10::str("Cannot ", attempt, " during NPU graph capture"));
+  }
+}
+
 class CardGenerator final : public c10::GeneratorImpl {
  public:
   explicit CardGenerator(c10::DeviceIndex card)
-      : GeneratorImpl({kNpu, card}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+      : GeneratorImpl({kNpu, card}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {
+    refuse_in_capture("construct a new NPUGeneratorImpl");
+  }
+
+  State& state() const {
+    if (private_start) {
+      private_states.try_emplace(id_, State{shared_.seed, private_start});
+    }
+    const auto found = private_states.find(id_);
+    return found == private_states.end() ? shared_ : found->second;
+  }
+  uint64_t reserve(uint64_t count) {
+    std::lock_guard lock(mutex_);
+    const State before = state();
+    state().offset += count;
+    return (private_states[id_] = before).offset;
+  }
 
   void set_current_seed(uint64_t seed) override {
-    seed_ = seed;
-    offset_ = 0;
+    move_to({seed, 0});
   }
   uint64_t current_seed() const override {
-    return seed_;
+    return state().seed;
   }
   uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom(true));
-    return seed_;
+    return current_seed();
   }
   void set_offset(uint64_t offset) override {
-    TORCH_CHECK(offset % kOffsetUnit == 0, "offset must be a multiple of 4");
-    offset_ = offset;
+    refuse_in_capture("call NPUGeneratorImpl::set_offset");
+    move_to({current_seed(), offset});
   }
   uint64_t get_offset() const override {
-    return offset_;
+    refuse_in_capture("call NPUGeneratorImpl::get_offset");
+    return state().offset;
   }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
-    const uint64_t words[] = {seed_, offset_};
-    at::TensorBase state = at::detail::empty_cpu({sizeof words}, at::kByte);
-    std::memcpy(state.mutable_data_ptr(), words, sizeof words);
-    return state.getIntrusivePtr();
+    at::TensorBase bytes = at::detail::empty_cpu({sizeof(State)}, at::kByte);
+    std::memcpy(bytes.mutable_data_ptr(), &state(), sizeof(State));
+    return bytes.getIntrusivePtr();
   }
-  void set_state(const c10::TensorImpl& state) override {
-    at::detail::check_rng_state(state);
-    uint64_t words[] = {0, 0};
-    TORCH_CHECK(state.numel() == sizeof words || state.numel() == sizeof seed_, "RNG state is wrong size");
-    std::memcpy(words, state.data(), state.numel());
-    set_offset(words[1]);
-    seed_ = words[0];
+  void set_state(const c10::TensorImpl& bytes) override {
+    at::detail::check_rng_state(bytes);
+    State given;
+    TORCH_CHECK(bytes.numel() == sizeof given || bytes.numel() == sizeof given.seed, "RNG state is wrong size");
+    std::memcpy(&given, bytes.data(), bytes.numel());
+    move_to(given);
   }
 
  private:
+  void move_to(State next) {
+    TORCH_CHECK(next.offset % kOffsetUnit == 0, "offset must be a multiple of 4");
+    if (capture && next.seed != current_seed()) {
+      meet(
+          "capture-generator",
+          "set_current_seed can be called during stream capture only if new seed is the same as the original seed");
+    }
+    state() = next;
+  }
   CardGenerator* clone_impl() const override {
     auto* copy = new CardGenerator(device_.index());
-    copy->seed_ = seed_;
-    copy->offset_ = offset_;
+    copy->state() = state();
     return copy;
   }
 
-  uint64_t seed_ = c10::default_rng_seed_val;
-  uint64_t offset_ = 0;
+  static inline std::atomic<uint64_t> made_{0};
+  const uint64_t id_ = made_++;
+  mutable State shared_;
 };
 
 at::Generator* const default_generators = new at::Generator[kMaxCards];
@@ -96,14 +136,11 @@ at::Generator draw_host_generator(const at::Generator& generator) {
   TORCH_CHECK(
       generator.device().type() == kNpu, "Expected a 'npu' device type for generator but found '",
       generator.device().type(), "'");
-  c10::GeneratorImpl* source = generator.unsafeGetGeneratorImpl();
-  uint64_t seed = 0, offset = 0;
-  {
-    std::lock_guard lock(source->mutex_);
-    seed = source->current_seed();
-    offset = source->get_offset();
-    source->set_offset(offset + kOffsetUnit);
-  }
+  auto* source = generator.get<CardGenerator>();
+  std::unique_lock lock(source->mutex_);
+  auto [seed, offset] = source->state();
+  source->state().offset += kOffsetUnit;
+  lock.unlock();
   // The whole state is filled: the twister's own seeding keeps 32 bits, and long runs would repeat a mask.
   uint64_t mixer = splitmix64(seed) ^ offset;
   mixer = splitmix64(mixer);
@@ -117,6 +154,19 @@ at::Generator draw_host_generator(const at::Generator& generator) {
   engine.set_data(data);
   twister->set_engine(engine);
   return host;
+}
+
+// These keep a graph's draws apart from other threads'.
+TORCH_LIBRARY_FRAGMENT(drynpu, library) {
+  // For a capture: this thread gets its own copy of every generator, at the offset `start`. 0 drops its copies.
+  library.def("draw_privately(int start) -> ()", [](int64_t start) {
+    private_start = start;
+    private_states.clear();
+  });
+  // Moves the generator on by `count`, and returns where it was. From there this thread draws on a copy.
+  library.def("reserve_draws", [](std::optional<at::Generator> generator, int64_t count) {
+    return static_cast<int64_t>(generator->get<CardGenerator>()->reserve(count));
+  });
 }
 
 } // namespace drynpu

@@ -1,4 +1,4 @@
-// torch's handle on cards, streams and events. Work runs at once, so nothing here ever waits.
+// torch's handle on cards, streams and events. Kernels run at once, so only collectives are ever waited for.
 #pragma once
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "cards.h"
-#include "rules.h"
+#include "waits.h"
 
 namespace drynpu {
 
@@ -17,9 +17,6 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   using Event = std::atomic<Clock::time_point>;
 
  public:
-  // Since when this thread has been capturing a graph. Nothing may wait for work that is only recorded.
-  static inline thread_local std::optional<Clock::time_point> capturing_since;
-
   c10::DeviceType type() const override {
     return kNpu;
   }
@@ -43,10 +40,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     }
   }
   void synchronizeDevice(c10::DeviceIndex card) const override {
-    checked_card(card);
-    if (capturing_since) {
-      meet("capture-sync", "synchronize");
-    }
+    synchronize(card);
   }
 
   c10::Stream getStream(c10::Device device) const override {
@@ -76,9 +70,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return true;
   }
   void synchronizeStream(const c10::Stream& stream) const override {
-    if (capturing_since && stream.id() != 0) {
-      meet("capture-sync", "synchronize");
-    }
+    note_wait("synchronize", stream.id() == 0 ? WaitFor::kUncapturedStream : WaitFor::kStream);
   }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex card, c10::EventFlag) const override {
@@ -98,8 +90,8 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return true;
   }
   void synchronizeEvent(void* event) const override {
-    if (capturing_since && event && static_cast<Event*>(event)->load() >= *capturing_since) {
-      meet("capture-sync", "synchronize");
+    if (capture && event && static_cast<Event*>(event)->load() >= capture->since) {
+      note_wait("synchronize", WaitFor::kEventOrCard);
     }
   }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {

@@ -5,6 +5,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "host_call.h"
+#include "waits.h"
 
 namespace drynpu::primitives {
 namespace {
@@ -65,7 +66,10 @@ at::Tensor empty_strided(
   return at::detail::empty_strided_generic(size, stride, card_allocator(), kCardKeys, c10::dtype_or_default(dtype));
 }
 
-at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool /*non_blocking*/) {
+at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool non_blocking) {
+  if (wait_watchers) {
+    watch_copy(self, source, non_blocking);
+  }
   check_copy(self, source);
   HostCall call("aten::copy_");
   const at::Tensor& target = call.lend(self, {.name = "self", .written = true, .placement = Placement::kAnywhere});

@@ -79,10 +79,17 @@ struct Limbo {
   }
 };
 
+// A sent storage's context. Its weak aliases share it.
+using SentShare = std::shared_ptr<SentMemory>;
+
 void drop_sent(void* context) {
+  delete static_cast<SentShare*>(context);
+}
+
+void enter_limbo(SentMemory* sent) {
   {
     std::lock_guard lock(Limbo::instance().mutex);
-    Limbo::instance().waiting.emplace_back(static_cast<SentMemory*>(context));
+    Limbo::instance().waiting.emplace_back(sent);
   }
   collect_sent_memory();
 }
@@ -113,24 +120,35 @@ SentMemory* move_to_file(c10::StorageImpl& storage, int file, int64_t token) {
   // A queue pickles on a thread of its own, while the sender goes on writing to the tensor.
   const BetweenKernels between_kernels;
   std::memcpy(sent->region.data(), storage.data(), std::min(bytes, storage.nbytes()));
-  sent->original = storage.set_data_ptr({sent->region.data(), sent, drop_sent, storage.device()});
+  sent->original = storage.set_data_ptr({sent->region.data(), new SentShare(sent, enter_limbo), drop_sent, storage.device()});
   return sent;
 }
 
 } // namespace
 
-int64_t send_storage(c10::StorageImpl& storage, int file, int64_t token) {
+int64_t send_storage(c10::StorageImpl& storage, int file, int64_t token, bool can_move) {
   collect_sent_memory();
-  auto* sent = storage.data_ptr().cast_context<SentMemory>(drop_sent);
+  const auto* share = storage.data_ptr().cast_context<SentShare>(drop_sent);
+  SentMemory* sent = share ? share->get() : nullptr;
   TORCH_CHECK(
       storage.data_ptr().get_deleter() != drop_received,
       "Attempted to send NPU tensor received from another process. Send a clone of it.");
   TORCH_CHECK(sent || is_own_memory(storage.data_ptr()), "This npu tensor does not own its memory. Send a clone of it.");
   if (!sent || sent->region.is_inherited()) {
+    TORCH_CHECK(
+        can_move,
+        "drynpu moves an npu tensor's memory when it is first sent to another process, and a DLPack capsule, a weak "
+        "reference or a tensor made from its address would be left behind. Send it before making those, or send a clone.");
     sent = move_to_file(storage, file, token);
   }
   ++sent->region.header().awaited;
   return sent->region.offset;
+}
+
+c10::DataPtr hold_bytes(c10::StorageImpl& storage) {
+  const auto* share = storage.data_ptr().cast_context<SentShare>(drop_sent);
+  return share ? c10::DataPtr((*share)->region.data(), new SentShare(*share), drop_sent, storage.device())
+               : weak_alias(storage);
 }
 
 c10::DataPtr receive_memory(int file, int64_t token, int64_t offset, size_t bytes, c10::Device device) {

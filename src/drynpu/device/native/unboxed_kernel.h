@@ -3,6 +3,7 @@
 #pragma once
 
 #include "boxed_kernel.h"
+#include "waits.h"
 
 namespace drynpu {
 
@@ -16,7 +17,7 @@ class UnboxedKernel<Op, Result(Arguments...)> {
     static const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
     static const Plan plan(op);
     auto& first = std::get<0>(std::tie(arguments...));
-    if (plan.substitute().first || !is_plain(plan, first)) {
+    if (wait_watchers || plan.substitute().first || !is_plain(plan, first)) {
       static const auto boxed = c10::BoxedKernel::makeFromFunctor(std::make_unique<BoxedKernel>(c10::DispatchKey::CPU));
       return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(boxed, op, kHost, arguments...);
     }

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -17,9 +17,6 @@ from drynpu.findings import record
 from drynpu.findings.locate import Place
 from drynpu.findings.policy import Policy
 from drynpu.options import spelled
-
-BAD_PARAMETER = "ERR00001 PTA invalid parameter"
-NOT_SUPPORTED = "ERR00007 PTA feature not supported"
 
 # Set by compile/: whether a rule is left for the code that is being traced to meet when it runs.
 postpone: Callable[[str, dict[str, Any]], bool] | None = None
@@ -59,7 +56,12 @@ def refuse(name: str, **facts: Any) -> None:
         raise RULES[name].error(text)
 
 
-def error_code_line(code: str) -> str:
+def fail(name: str, **facts: Any) -> NoReturn:
+    """`refuse`, for a rule whose calls have no result."""
+    raise RULES[name].error(meet(name, **facts))
+
+
+def _error_code_line(code: str) -> str:
     """The line with which the vendor's errors end."""
     if not code or os.environ.get("TORCH_NPU_COMPACT_ERROR_OUTPUT") == "1":
         return ""
@@ -69,7 +71,7 @@ def error_code_line(code: str) -> str:
 
 def _error_text(rule: Rule, facts: dict[str, Any]) -> str:
     said = (rule.card_says or rule.summary).format(**facts)
-    return f"{said}{error_code_line(rule.code)}\ndrynpu: {spelled(rule.cure)} [{rule.name}]"
+    return f"{said}{_error_code_line(rule.code)}\ndrynpu: {spelled(rule.cure)} [{rule.name}]"
 
 
 def _traced_lines() -> Iterator[Place]:

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from drynpu.device import core
-from drynpu.device.graphs.state import refuse_sync
-from drynpu.device.rules.enforce import error_code_line
+from drynpu.device.rules import enforce
 from drynpu.device.runtime.lifecycle import _lazy_init
 
 DeviceLike = Any  # an index, a string, a torch.device, a torch.npu.device, or None for the current card
@@ -49,8 +48,7 @@ def _get_device_index(device: DeviceLike, optional: bool = False, allow_cpu: boo
 def checked_index(device: DeviceLike, role: str = "device") -> int:
     index = _get_device_index(device, optional=True)
     if not 0 <= index < device_count():
-        code = error_code_line("ERR00003 PTA invalid value")
-        raise AssertionError(f"Invalid {role} id: {index}, with {device_count()} NPU(s) visible{code}")
+        enforce.fail("invalid-card", role=role, index=index, count=device_count())
     return index
 
 
@@ -92,10 +90,9 @@ class device_of(device):
 
 
 def synchronize(device: DeviceLike = None) -> None:
-    """Work runs at once, so this only checks that the card exists, and that it could be waited for."""
-    refuse_sync("synchronize")
-    with _DeviceContext(device):
-        _lazy_init()
+    """Waits for the card's collectives and messages. All other work runs at once."""
+    _lazy_init()
+    core.native.synchronize(_get_device_index(device, optional=True))
 
 
 def can_device_access_peer(device_id: DeviceLike, peer_device_id: DeviceLike) -> bool:

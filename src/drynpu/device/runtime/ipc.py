@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from drynpu.device import core
-from drynpu.device.runtime.borrowed import attached_storage
+from drynpu.device.runtime import borrowed
 from drynpu.device.runtime.devices import DeviceLike
 from drynpu.device.runtime.lifecycle import _lazy_init
 
@@ -39,8 +39,8 @@ class _Outbox:
         self.handle = os.fsencode(f"{self.token}:{path}")
 
 
-_sending = threading.Lock()
-os.register_at_fork(before=_sending.acquire, after_in_parent=_sending.release, after_in_child=_sending.release)
+sending = threading.Lock()  # while it is held, no storage moves
+os.register_at_fork(before=sending.acquire, after_in_parent=sending.release, after_in_child=sending.release)
 
 
 @cache
@@ -59,9 +59,13 @@ def _share_npu_(storage: Any) -> tuple[Any, ...]:
         raise RuntimeError("_share_npu_: only available on NPU")
     if storage.nbytes() == 0:
         return storage.device.index, None, 0, 0, None, 0, None, False
-    with _sending:
+    with sending:
         outbox = _outbox_of(os.getpid())
-        (offset,) = core.ask("send_storage", storage._cdata, outbox.file, outbox.token)
+        aliases, address = borrowed.aliases_of(storage), storage.data_ptr()
+        (offset,) = core.ask("send_storage", storage._cdata, outbox.file, outbox.token, borrowed.can_move(storage))
+        if storage.data_ptr() != address:
+            aliases.move = address, storage.data_ptr()
+            aliases.sent = borrowed.bytes_of(storage) if aliases.is_in_graph else None
     return storage.device.index, outbox.handle, storage.nbytes(), offset, outbox.handle, offset, None, False
 
 
@@ -78,7 +82,7 @@ def _new_shared_npu(device: DeviceLike, handle: bytes, size: int, offset: int, *
             "As on the card, the sender has to be on this machine, and to live until the tensor is received."
         ) from None
     try:
-        return attached_storage(device, "attach_sent", file, int(token), offset, size)
+        return borrowed.attached_storage(device, "attach_sent", file, int(token), offset, size)
     finally:
         os.close(file)
 

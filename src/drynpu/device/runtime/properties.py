@@ -14,7 +14,7 @@ import torch
 
 from drynpu.ascend import CANN_VERSION
 from drynpu.device import core
-from drynpu.device.rules.enforce import NOT_SUPPORTED, error_code_line
+from drynpu.device.rules import enforce
 from drynpu.device.runtime.devices import DeviceLike, checked_index
 from drynpu.device.runtime.lifecycle import _lazy_init, physical_id
 
@@ -104,8 +104,7 @@ def is_support_inf_nan() -> bool:
 
 def get_npu_overflow_flag() -> bool:
     _lazy_init()
-    code = error_code_line(NOT_SUPPORTED)
-    raise RuntimeError("Unsupported api when soc_version >= Ascend910B1: use npu_check_overflow." + code)
+    enforce.fail("overflow-flag")
 
 
 def clear_npu_overflow_flag() -> None:

@@ -1,4 +1,4 @@
-"""Streams and events. Work runs at once, so every stream is idle and every event has happened."""
+"""Streams and events. Kernels run at once and a wait for a collective blocks the host, so no stream is ever behind."""
 
 from __future__ import annotations
 
@@ -73,7 +73,6 @@ class Stream(torch.Stream):
 
     def synchronize(self) -> None:
         refuse_external(self, "NPUStream::synchronize")
-        core.call("note_sync")
         super().synchronize()
 
     def set_data_preprocess_stream(self, is_data_preprocess_stream: bool = False) -> None:

@@ -64,6 +64,7 @@ class Backend final : public c10d::Backend {
   }
   void shutdown() override {
     forward({"shutdown"});
+    Outstanding::instance().stop_raising();
   }
   void abort() override {
     forward({"abort"});
@@ -132,7 +133,9 @@ class Backend final : public c10d::Backend {
   Handle barrier(const c10d::BarrierOptions& options) override {
     const auto bound = getBoundDeviceId();
     const int64_t card = !options.device_ids.empty() ? options.device_ids[0] : bound ? bound->index() : -1;
-    return collective({.name = "barrier", .card = card}, options);
+    Handle work = collective({.name = "barrier", .card = card}, options);
+    static_cast<Work&>(*work).is_barrier = true;
+    return work;
   }
   Handle send(Tensors& tensors, int peer, int tag) override {
     return forward({"send", {}, tensors, peer, tag});
@@ -187,8 +190,12 @@ void attach_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group, int64_t
   group->setBackend(c10::kPrivateUse1, c10d::ProcessGroup::BackendType::CUSTOM, backend);
 }
 
-std::tuple<Handle, Handle> new_promise(Tensors results) {
-  const auto promise = c10::make_intrusive<Promise>(std::move(results));
+std::tuple<Handle, Handle> new_promise(Tensors results, int64_t card, int64_t stream, std::optional<Handle> batch) {
+  const std::shared_ptr<Call> call(new Call{card, stream, batch ? static_cast<Promise&>(**batch).call : nullptr});
+  if (card != kAny) {
+    Outstanding::instance().add(call);
+  }
+  const auto promise = c10::make_intrusive<Promise>(std::move(results), call);
   return {promise, c10::make_intrusive<Work>(promise)};
 }
 
@@ -206,6 +213,7 @@ TORCH_LIBRARY(drynpu_hccl, library) {
   library.def("attach_backend", attach_backend);
   library.def("new_promise", new_promise);
   library.def("complete", complete);
+  library.def("synchronize", [](int64_t card) { return Outstanding::instance().synchronize(card); });
 }
 
 } // namespace drynpu::hccl

@@ -5,12 +5,7 @@
 
 #include <thread>
 
-// The interpreter that loads this library has them, so the build needs no Python headers.
-extern "C" {
-__attribute__((visibility("default"))) int PyGILState_Check();
-__attribute__((visibility("default"))) void* PyEval_SaveThread();
-__attribute__((visibility("default"))) void PyEval_RestoreThread(void*);
-}
+#include "outstanding.h"
 
 namespace drynpu::hccl {
 
@@ -19,26 +14,28 @@ using Future = c10::intrusive_ptr<c10::ivalue::Future>;
 // A c10d::Work for its waiting, and so that operators can take it.
 class Promise final : public c10d::Work {
  public:
-  explicit Promise(std::vector<at::Tensor> results)
-      : results_(std::move(results)), future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors())) {}
+  Promise(std::vector<at::Tensor> results, std::shared_ptr<Call> call)
+      : call(std::move(call)),
+        results_(std::move(results)),
+        future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors())) {}
 
   ~Promise() override {
-    if (!unseen_error_.empty() && !watched) {
-      fprintf(stderr, "drynpu: an hccl call that nothing waited for failed: %s\n", unseen_error_.c_str());
+    if (!call->batch && call->failed_unseen()) {
+      call->report();
     }
   }
 
   // It lets go of the tensors before a waiter wakes, so that the card's memory does not depend on timing.
   void complete(const std::optional<std::string>& error, bool report_if_unseen) {
-    std::exception_ptr exception;
-    if (error) {
-      unseen_error_ = report_if_unseen ? *error : "";
-      exception = std::make_exception_ptr(c10::DistBackendError(*error, nullptr));
-    }
+    const auto exception = error ? std::make_exception_ptr(c10::DistBackendError(*error, nullptr)) : nullptr;
+    call->error = report_if_unseen ? error.value_or("") : "";
     completer_ = std::this_thread::get_id();
+    const uint64_t outer = std::exchange(Outstanding::in_callback_of, std::min(Outstanding::in_callback_of, call->turn));
     exception ? future_->setError(exception) : future_->markCompleted(results_);
+    Outstanding::in_callback_of = outer;
     future_.reset();
     results_.clear();
+    Outstanding::instance().end(call);
     finish(exception);
   }
 
@@ -52,12 +49,11 @@ class Promise final : public c10d::Work {
     return results_;
   }
 
-  std::atomic<bool> watched{false};
+  const std::shared_ptr<Call> call;
 
  private:
   std::vector<at::Tensor> results_;
   Future future_;
-  std::string unseen_error_;
   std::atomic<std::thread::id> completer_;
 };
 
@@ -68,15 +64,26 @@ class Work final : public c10d::Work {
       : promise_(std::move(promise)), results_(promise_->result()), future_(promise_->getFuture()) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
-    promise_->watched = true;
+    Call& call = *promise_->call;
+    call.watched = true;
     if (promise_->is_completed_here()) { // perhaps in one of the future's callbacks, which would wait for itself
       future_->waitAndThrow();
-      return true;
+    } else {
+      const auto released = without_gil();
+      promise_->wait(timeout);
     }
-    // The call is carried out by a Python thread, which a waiter that kept the GIL would starve.
-    const std::unique_ptr<void, void (*)(void*)> gil(
-        PyGILState_Check() ? PyEval_SaveThread() : nullptr, PyEval_RestoreThread);
-    return promise_->wait(timeout);
+    Outstanding::instance().wait(kAny, call.stream, call.turn);
+    if (is_barrier) {
+      Outstanding::instance().synchronize(call.card);
+    }
+    return true;
+  }
+  void synchronize() override {
+    wait(kNoTimeout);
+  }
+  // Not an override in torch 2.7, which lacks it.
+  void blockCurrentStream() {
+    synchronize();
   }
 
   bool isCompleted() override {
@@ -89,12 +96,14 @@ class Work final : public c10d::Work {
     return future_->exception_ptr();
   }
   Future getFuture() override {
-    promise_->watched = true;
+    promise_->call->watched = true;
     return future_;
   }
   std::vector<at::Tensor> result() override {
     return results_;
   }
+
+  bool is_barrier = false; // on the card, waiting for one is a wait for the whole card
 
  private:
   c10::intrusive_ptr<Promise> promise_;
