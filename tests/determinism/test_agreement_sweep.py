@@ -4,19 +4,17 @@ import warnings
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map
 
 from agreement import findings_of
-from conformance.test_opinfo import HOST_ARGUMENTS, OPERATORS, moved, tensors
+from opinfo import OPERATORS, arguments_on, tensors
 from sweeps import sampled
 
 DTYPES = (torch.float64, torch.complex64)  # those that the most rules name
 
 
 def evaluate(function, op, sample, device):
-    first, args, kwargs = tree_map(lambda value: moved(value, device), (sample.input, sample.args, sample.kwargs))
-    args = sample.args if op.name in HOST_ARGUMENTS else args
-    outputs = [x for x in tensors(function(first, *args, **kwargs)) if x.requires_grad and x.layout == torch.strided]
+    args, kwargs = arguments_on(device, op, sample)
+    outputs = [x for x in tensors(function(*args, **kwargs)) if x.requires_grad and x.layout == torch.strided]
     if outputs:
         torch.autograd.backward(outputs, [torch.ones_like(x) for x in outputs])
 
