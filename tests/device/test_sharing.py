@@ -239,3 +239,17 @@ def test_a_replay_reaches_the_aliases_of_its_tensors(make_alias):
     source.fill_(3)
     graph.replay()
     assert_same(result, torch.full((2,), 6.0))
+
+
+@pytest.mark.slow
+def test_no_write_of_compiled_code_is_lost_while_another_thread_sends():
+    add_one = torch.compile(lambda x: x.add_(1))
+    add_one(torch.zeros(2**22, device="npu"))
+    for _ in range(10):
+        tensor, writes = torch.zeros(2**22, device="npu"), 0
+        sender = threading.Thread(target=round_trip, args=(tensor,))
+        sender.start()
+        while sender.is_alive() or not writes:
+            add_one(tensor)
+            writes += 1
+        assert tensor.min().item() == tensor.max().item() == writes

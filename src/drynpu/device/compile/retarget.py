@@ -20,6 +20,7 @@ from drynpu.determinism.operators import TREATMENTS, Treatment
 from drynpu.device.aliases import on_card, on_host
 from drynpu.device.compile import lines, opaque, verdicts
 from drynpu.device.compile.opaque import HOST, card_of, tensors_in
+from drynpu.device.runtime import ipc
 
 # The card; the positions of the inputs and of the outputs that are on it; the pairs of output and input that are one
 # tensor; and the rules that the graph meets. Plain tuples, because it is hashed into the cache key and pickled.
@@ -89,8 +90,9 @@ def run_on_host(run: Any, placement: Placement, inputs: list[Any]) -> list[Any]:
     for record in records:
         verdicts.meet_again(record)
     originals = [inputs[source] for _, source in passed_through]
-    _replace(inputs, input_positions, on_host)
-    outputs = list(run(inputs))
+    with ipc.left_in_place(inputs, input_positions):
+        _replace(inputs, input_positions, on_host)
+        outputs = list(run(inputs))
     _replace(outputs, output_positions, on_card, card)
     for (position, _), original in zip(passed_through, originals, strict=True):
         # The same tensor keeps its version counter. Inductor may have saved a copy in another layout instead.

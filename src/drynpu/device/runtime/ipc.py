@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import tempfile
 import threading
+import time
+from collections.abc import Iterator, Sequence
 from functools import cache
 from multiprocessing.util import Finalize
 from typing import Any
@@ -18,6 +21,7 @@ from drynpu.device.runtime.devices import DeviceLike
 from drynpu.device.runtime.lifecycle import _lazy_init
 
 _CLOSE_ON_EXEC = 1
+_PAUSE_SECONDS = 0.001
 
 
 def _nameless_file() -> int:
@@ -39,8 +43,39 @@ class _Outbox:
         self.handle = os.fsencode(f"{self.token}:{path}")
 
 
-sending = threading.Lock()  # while it is held, no storage moves
+sending = threading.Condition(threading.Lock())  # while it is held, no storage moves
 os.register_at_fork(before=sending.acquire, after_in_parent=sending.release, after_in_child=sending.release)
+_in_use: list[tuple[int, list[int]]] = []  # of each running compiled call: its thread, and its inputs' addresses
+_waiting: list[int] = []  # the senders that those hold up
+os.register_at_fork(after_in_child=_in_use.clear)
+
+
+@contextlib.contextmanager
+def left_in_place(values: list[Any], positions: Sequence[int]) -> Iterator[None]:
+    """For code that works on host aliases of these values: a send of one waits until it ends."""
+    if _waiting:  # or calls back to back would starve them
+        time.sleep(_PAUSE_SECONDS * 4)
+    with sending:
+        _in_use.append(use := (threading.get_ident(), [values[position].data_ptr() for position in positions]))
+    try:
+        yield
+    finally:
+        _in_use.remove(use)
+
+
+def _wait_until_unused(storage: torch.UntypedStorage) -> None:
+    """Called with `sending` held."""
+    start, size = storage.data_ptr(), storage.nbytes()
+    _waiting.append(start)
+    try:
+        while users := {user for user, places in list(_in_use) if any(0 <= place - start < size for place in places)}:
+            if threading.get_ident() in users:
+                raise RuntimeError(
+                    "drynpu cannot send an npu tensor from the compiled code that uses it. Send a clone."
+                )
+            sending.wait(_PAUSE_SECONDS)
+    finally:
+        _waiting.remove(start)
 
 
 @cache
@@ -60,6 +95,7 @@ def _share_npu_(storage: Any) -> tuple[Any, ...]:
     if storage.nbytes() == 0:
         return storage.device.index, None, 0, 0, None, 0, None, False
     with sending:
+        _wait_until_unused(storage)
         outbox = _outbox_of(os.getpid())
         aliases, address = borrowed.aliases_of(storage), storage.data_ptr()
         (offset,) = core.ask("send_storage", storage._cdata, outbox.file, outbox.token, borrowed.can_move(storage))
