@@ -15,6 +15,7 @@ from pathlib import Path
 
 from drynpu.ascend.graph_rules import GRAPH_RULES
 from drynpu.ascend.hccl_rules import HCCL_RULES
+from drynpu.ascend.porting import PORTING_RULES
 from drynpu.ascend.rule import Rule
 from drynpu.errors import DrynpuError
 
@@ -171,7 +172,7 @@ _RULES = (
         "Cannot re-initialize NPU in forked subprocess.",
     ),
 )  # fmt: skip
-RULES = {rule.name: rule for rule in (*_RULES, *GRAPH_RULES, *HCCL_RULES)}
+RULES = {rule.name: rule for rule in (*_RULES, *GRAPH_RULES, *HCCL_RULES, *PORTING_RULES)}
 
 _REAL = "DT_UINT8,DT_INT8,DT_INT16,DT_INT32,DT_INT64,DT_BOOL,DT_FLOAT16,DT_FLOAT,DT_BFLOAT16"
 _NUMBERS = f"{_REAL},DT_DOUBLE,DT_COMPLEX64,DT_COMPLEX128"

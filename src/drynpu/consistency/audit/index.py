@@ -7,12 +7,13 @@ import marshal
 import os
 import sqlite3
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
 from drynpu.cache import cache_folder, why_unwritable
-from drynpu.consistency.audit.facts import MAX_NESTING, SUITE, Symbol, Use, module_id
+from drynpu.consistency.audit.facts import SUITE, Symbol, Use, module_id
+from drynpu.consistency.audit.folder import Folder
 from drynpu.consistency.audit.reading import Scanned, scan_here, scan_in_children
 from drynpu.errors import DrynpuError
 
@@ -54,48 +55,15 @@ def _connect(folder: Path, root: str) -> sqlite3.Connection:
     return database
 
 
-class Index:
-    """`root` is the first part of the ids of the folder's modules. Files are scanned when first needed."""
+class Index(Folder):
+    """Files are scanned when first needed."""
 
     def __init__(self, folder: Path, root: str, suffixes: tuple[str, ...] = (".py",)) -> None:
-        self.root = root
-        self.folder = folder.parent if folder.is_file() else folder
-        self.unlisted: dict[str, str] = {}
-        self.files = [folder.name] if folder.is_file() else sorted(self._walk(suffixes))
-        self.modules: dict[str, str] = {}
-        for file in self.files:
-            self.modules.setdefault(module_id(root, file), file)  # a.py sorts before a.pyi
-        self.packages = {module.rsplit("/", n)[0] for module in self.modules for n in range(1, module.count("/") + 1)}
+        super().__init__(folder, root, suffixes)
         self._database = _connect(folder.resolve(), root)
         self._stamps = dict(self._database.execute("select file, stamp from files"))
         self._fresh: set[str] = set()
         self._symbols: dict[str, tuple[dict[str, Symbol], list[str]]] = {}
-
-    def _walk(self, suffixes: tuple[str, ...]) -> Iterator[str]:
-        def note(error: OSError) -> None:
-            self.unlisted[os.path.relpath(error.filename, self.folder)] = error.strerror or str(error)
-
-        seen = set()
-        for parent, folders, files in os.walk(self.folder, onerror=note, followlinks=True):
-            real = os.path.realpath(parent)
-            if real in seen or "pyvenv.cfg" in files:
-                folders.clear()
-                continue
-            seen.add(real)
-            if len(Path(parent).relative_to(self.folder).parts) > MAX_NESTING:
-                self.unlisted[os.path.relpath(parent, self.folder)] = f"more than {MAX_NESTING} folders deep"
-                folders.clear()
-                continue
-            ignored = ("__pycache__", "site-packages", "include") if self.root == "torch" else ("site-packages",)
-            folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in ignored)
-            prefix = Path(parent).relative_to(self.folder).as_posix() + "/"
-            for name in files:
-                if name.endswith(suffixes) and not name.startswith("."):
-                    file = (prefix + name).removeprefix("./")
-                    if file.isprintable():
-                        yield file
-                    else:
-                        self.unlisted[ascii(file)] = "its name is not text"
 
     def _stamp(self, file: str) -> tuple[str, int]:
         try:
@@ -139,7 +107,6 @@ class Index:
         return {**self.unlisted, **{file: problem for file, problem in rows if file in self._fresh}}
 
     def symbols(self, module: str) -> tuple[dict[str, Symbol], list[str]]:
-        """A module's definitions, and the modules that it imports everything from."""
         if module not in self._symbols:
             self._symbols[module] = {}, []
             if file := self.modules.get(module):

@@ -106,7 +106,7 @@ class Target:
         if not self.thing.name.startswith(f"{self.owner.name}.") and self.owner.name != "Tensor":
             return False
         suite = self._resolver.suite
-        if suite and suite.defines_member(self.name):
+        if isinstance(suite, Index) and suite.defines_member(self.name):
             return False
         files = self._text.files_with(f"    def {self.name}")
         definition = re.compile(rb"    def %b\(\s*(self|cls)" % re.escape(self.name.encode()))

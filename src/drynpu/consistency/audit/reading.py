@@ -14,10 +14,10 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import decode_source
 from pathlib import Path
 from typing import NamedTuple
 
-from drynpu.consistency.audit.facts import Facts
 from drynpu.consistency.audit.scan import scan
 from drynpu.errors import DrynpuError
 
@@ -41,7 +41,7 @@ class Scanned(NamedTuple):
     is_final: bool = True  # scanning it again would end the same way
 
 
-def _read(path: str, root: str, file: str) -> Facts:
+def read_source(path: str) -> str:
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise ValueError("not a regular file")
@@ -52,8 +52,8 @@ def _read(path: str, root: str, file: str) -> Facts:
         source.decode()
     except UnicodeDecodeError:
         if b"coding" not in source[:200]:  # saved by a Windows editor
-            return scan(source.decode("utf-16" if source[:2] in (b"\xff\xfe", b"\xfe\xff") else "gb18030"), root, file)
-    return scan(source, root, file)
+            source = source.decode("utf-16" if source[:2] in (b"\xff\xfe", b"\xfe\xff") else "gb18030").encode()
+    return decode_source(source)
 
 
 def scan_here(file: File) -> Scanned:
@@ -61,14 +61,14 @@ def scan_here(file: File) -> Scanned:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        facts = _read(*file)
+        facts = scan(read_source(file[0]), *file[1:])
         symbols = marshal.dumps(({name: tuple(symbol) for name, symbol in facts.symbols.items()}, facts.stars))
         uses = tuple((name, marshal.dumps([tuple(use) for use in uses])) for name, uses in facts.uses.items())
     except RecursionError:
         return Scanned("nested too deeply")
     except (MemoryError, SystemError):  # the parser reports its own stack's overflow, and a failed allocation, as these
         return Scanned(f"nested too deeply, or needs more than {MAX_MEMORY // 2**20} MiB of memory")
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, LookupError) as error:
         return Scanned((getattr(error, "strerror", None) or str(error))[:300])
     finally:
         if was_enabled:

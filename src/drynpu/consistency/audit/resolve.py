@@ -21,7 +21,7 @@ from drynpu.consistency.audit.facts import (
     UNKNOWN,
     Symbol,
 )
-from drynpu.consistency.audit.index import Index
+from drynpu.consistency.audit.folder import Folder
 
 MAX_STEPS = 2_000_000  # for one file and one API; a file of PyTorch's suite takes up to 140,000
 _Key = TypeVar("_Key")
@@ -51,7 +51,7 @@ Things = tuple[Thing, ...]  # the possibilities; empty when nothing is known
 
 
 class Resolver:
-    def __init__(self, torch: Index, suite: Index | None = None) -> None:
+    def __init__(self, torch: Folder, suite: Folder | None = None) -> None:
         self.torch, self.suite = torch, suite
         self._things: dict[str, Things] = {}
         self._lineages: dict[Thing, Things] = {}
@@ -85,7 +85,7 @@ class Resolver:
         finally:
             self._depth -= 1
 
-    def index_of(self, module: str) -> Index:
+    def index_of(self, module: str) -> Folder:
         return self.suite if self.suite and module.startswith(SUITE) else self.torch
 
     def symbol(self, thing: Thing) -> Symbol | None:

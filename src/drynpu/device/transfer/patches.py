@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import importlib
 import os
+import pkgutil
 import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache, reduce, wraps
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils import _device, _triton, cpp_extension
+from torch.utils import _device, _triton
 
+from drynpu.ascend import transfer
 from drynpu.device.profiler.folders import tensorboard_trace_handler
 from drynpu.device.profiler.options import ProfilerActivity
 from drynpu.device.profiler.profile import _KinetoProfile, profile
@@ -30,22 +32,6 @@ from drynpu.device.transfer.arguments import (
 from drynpu.errors import say
 from drynpu.import_hooks import when_imported
 
-# The vendor's lists of the functions whose devices are converted.
-FACTORIES = """
-    arange as_tensor bartlett_window blackman_window empty empty_like empty_quantized empty_strided eye from_file
-    frombuffer full full_like get_device_module hamming_window hann_window kaiser_window linspace load logspace normal
-    ones ones_like rand rand_like randint randint_like randn randn_like randperm range scalar_tensor set_default_device
-    sparse_compressed_tensor sparse_coo_tensor sparse_csr_tensor tensor tril_indices triu_indices zeros zeros_like
-    _cudnn_init_dropout_state _empty_affine_quantized _empty_per_channel_affine_quantized _pin_memory
-    _sparse_coo_tensor_unsafe _sparse_csr_tensor_unsafe
-"""
-TENSOR_METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros pin_memory to"
-CUDA_FUNCTIONS = """
-    caching_allocator_alloc can_device_access_peer current_stream default_stream get_device_capability get_device_name
-    get_device_properties list_gpu_processes max_memory_allocated max_memory_reserved mem_get_info memory_allocated
-    memory_reserved memory_stats memory_summary reset_max_memory_allocated reset_max_memory_cached
-    reset_peak_memory_stats set_device set_per_process_memory_fraction synchronize utilization
-"""
 _ASK_FOR_THE_GPU_TYPE = [
     f"torch._inductor.{name}" for name in ("utils", "autotune_process", "fx_passes.joint_graph", "fx_passes.post_grad")
 ]
@@ -97,32 +83,22 @@ def _announce() -> None:
 def _replace_cuda_module(npu: Any) -> None:
     """Public names only, and those of three submodules: torch.cuda.memory.empty_cache, say, stays CUDA's."""
     cuda: Any = torch.cuda
-    for source, target in ((npu, cuda), (npu.random, cuda.random), (npu.amp, cuda.amp)):
-        _copy(source, target, source.__all__)
-    _copy(npu.amp.autocast_mode, cuda.amp.autocast_mode, npu.amp.autocast_mode.__all__)
-    _copy(npu.amp, cuda.amp, ("autocast_mode", "common", "grad_scaler"))
+    for module, further in transfer.CUDA_MODULES.items():
+        source, target = (reduce(getattr, module.split(".")[1:], root) for root in (npu, cuda))
+        _copy(source, target, [*source.__all__, *further.split()])
     for name in ("common", "grad_scaler"):
         sys.modules[f"torch.cuda.amp.{name}"] = getattr(npu.amp, name)
-    _convert(cuda, CUDA_FUNCTIONS)
-    _convert(cuda.device, "__init__")
     _convert(npu.memory, "_record_memory_history _snapshot")
-    _copy(npu.memory, cuda.memory, ("_record_memory_history", "_snapshot", "_dump_snapshot"))
+    _copy(npu.memory, cuda.memory, transfer.CUDA_MEMORY_FUNCTIONS)
     npu._lazy_call(lambda: _copy(npu, cuda, ["default_generators"]))
-    cuda.DoubleTensor = npu.FloatTensor  # the card has next to no float64 kernels
-    cuda.CUDAGraph = npu.NPUGraph
+    vars(cuda).update({name: getattr(npu, other) for name, other in transfer.CUDA_RENAMES.items()})
     torch._C._host_emptyCache = npu.host_empty_cache
 
 
 def _convert_tensors() -> None:
     """Tensors, modules and storages, and whatever else is made for a device."""
-    _convert(torch, FACTORIES)
-    _convert(torch.fft, "fftfreq rfftfreq")
-    _convert(torch.Tensor, TENSOR_METHODS)
-    _convert(torch.nn.Module, "to to_empty")
-    _convert(torch.UntypedStorage, "__new__")
-    _convert(torch.autocast, "__init__")
-    _convert(_device.DeviceContext, "__init__")
-    _convert(cpp_extension, "include_paths")
+    for dotted, names in transfer.DEVICE_ARGUMENTS.items():
+        _convert(pkgutil.resolve_name(dotted), names)
     for owner, name in (
         (torch.Tensor, "cuda"),
         (torch.Tensor, "is_cuda"),
@@ -130,7 +106,7 @@ def _convert_tensors() -> None:
         (torch.storage.TypedStorage, "is_cuda"),
     ):
         setattr(owner, name, getattr(owner, name.replace("cuda", "npu")))
-    for name in ("Generator", "Event"):
+    for name in transfer.DEVICE_CLASSES:
         setattr(torch, name, converting_class(getattr(torch, name)))
     # A lazy module's parameters allow a few methods, which they know by identity.
     torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.to)  # type: ignore[attr-defined]
