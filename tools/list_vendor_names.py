@@ -37,9 +37,9 @@ def defined_names(path: Path) -> Iterator[str]:
             yield node.name
 
 
-def exported_names(path: Path) -> Iterator[str]:
+def exported_names(path: Path, variable: str = "__all__") -> Iterator[str]:
     for node in ast.parse(path.read_bytes()).body:
-        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == variable:
             yield from ast.literal_eval(node.value)
 
 
@@ -49,12 +49,21 @@ def operator_names(schemas: Path) -> Iterator[str]:
     return (f"torch_npu.{name}" for name in re.findall(r"- func: (\w+)", custom[0]))
 
 
+def atb_names(op_plugin: Path) -> Iterator[str]:
+    """The operators of the Ascend Transformer Boost library, and the modules that bind them."""
+    source = op_plugin / "op_plugin/python/atb/_atb_ops.py"
+    yield from ("torch_npu.atb/", "torch_npu.op_plugin.atb/", "torch_npu.op_plugin.atb._atb_ops/")
+    yield from (f"torch_npu.{name}" for name in exported_names(source, "API_LIST"))
+    yield from (f"torch_npu.atb.{name}" for name in exported_names(source, "ATB_API_LIST"))
+
+
 def main(pytorch: Path, op_plugin: Path) -> None:
     signatures = json.loads((pytorch / "test/torch_npu_schema.json").read_bytes())
     dtypes = (pytorch / "torch_npu/csrc/custom_dtype/Init.cpp").read_text(encoding="utf-8")
     names = {
         *("torch_npu._C/", "torch_npu.op_plugin/", "torch_npu.version/", "torch_npu.Format"),
         *python_names(pytorch),
+        *atb_names(op_plugin),
         *(name for name in signatures if re.fullmatch(r"torch_npu(\.[a-z_]\w*)*\.\w+", name)),
         *(f"torch_npu.{name}" for name in re.findall(r'(?:\.value|_static)\(\s*"(\w+)"', dtypes)),
         *operator_names(pytorch / "torch_npu/csrc/aten/npu_native_functions.yaml"),

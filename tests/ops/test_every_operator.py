@@ -1,10 +1,14 @@
-"""Each operator against its naive formula, and through torch's checks. The cases are in operator_cases.py."""
+"""Each operator against its naive formula, and through torch's checks. The cases are in operator_cases/."""
 
+import re
 import sys
+from functools import partial
 
 import pytest
 import torch
 from torch._C import DispatchKey as Key
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_npu
@@ -15,6 +19,7 @@ from drynpu.device.ops import blocks
 from drynpu.device.ops.families import OPERATORS
 from helpers import ROOT, assert_same, run
 from operator_cases import CASES, to_double, to_npu
+from sweeps import sampled
 
 DIFFERENTIABLE = [case for case in CASES if OPERATORS[case.overload].backward]
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -23,13 +28,10 @@ every = pytest.mark.parametrize("case", CASES, ids=str)
 pytestmark = pytest.mark.filterwarnings("ignore:Cannot create tensor with internal format")
 
 
-def public(case):
-    return getattr(torch_npu, OPERATORS[case.overload].name)
-
-
-def overload(case):
-    name, _, variant = case.overload.partition(".")
-    return getattr(getattr(torch.ops.npu, name), variant or "default")
+def some(count):
+    """Each way to write to an argument, and `count` others."""
+    always = "npu_scatter_nd_update_", "npu_kv_rmsnorm_rope_cache-Norm", "_npu_paged_attention"
+    return sampled(CASES, count, always=[case for case in CASES if str(case) in always])
 
 
 def tracked(case, args):
@@ -53,7 +55,11 @@ def any_block_size(request, monkeypatch):
 
 
 def test_every_operator_has_a_case_and_a_real_name():
-    tested_elsewhere = {"npu_apply_adam_w", "get_npu_format", "_npu_fused_infer_attention_score_get_max_workspace"}
+    tested_elsewhere = {
+        "npu_apply_adam_w",
+        "get_npu_format",
+        *filter(re.compile("workspace|infer_output").search, OPERATORS),
+    }
     assert {case.overload for case in CASES} | tested_elsewhere == set(OPERATORS)
     composites = {name: operator.plan is None for name, operator in OPERATORS.items()}
     assert {schema.overload: schema.kind == "composite" for schema in SCHEMAS} == composites
@@ -67,8 +73,7 @@ def test_the_manuals_table_is_current():
 @every
 def test_values(case, any_block_size):
     *args, kwargs = case.arguments()
-    results = public(case)(*to_npu(args), **to_npu(kwargs))
-    assert_matches(results, case.naive(*to_double(args), **to_double(kwargs)))
+    assert_matches(case.run(args, kwargs), case.naive(*to_double(args), **to_double(kwargs)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -78,9 +83,13 @@ def test_gradients(case, dtype, any_block_size):
     for index, value in enumerate(args[: CONSTANT.get(case.overload)]):
         if isinstance(value, torch.Tensor) and value.dtype == torch.float32:
             args[index] = value.to(dtype)
+    kwargs = tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, kwargs)
     on_npu, on_host = to_npu(args), to_double(args)
     inputs, naive_inputs = tracked(case, on_npu), tracked(case, on_host)
-    results, expected = tree_leaves(public(case)(*on_npu, **kwargs)), tree_leaves(case.naive(*on_host, **kwargs))
+    results, expected = (
+        tree_leaves(case.function(*on_npu, **to_npu(kwargs))),
+        tree_leaves(case.naive(*on_host, **to_double(kwargs))),
+    )
     chosen = OPERATORS[case.overload].backward.differentiable
     assert [index for index, x in enumerate(results) if getattr(x, "requires_grad", False)] == list(chosen)
     grads = [torch.randn(results[index].shape).to(results[index].dtype) for index in chosen]
@@ -93,8 +102,15 @@ def test_gradients(case, dtype, any_block_size):
 def test_the_rotary_gradient_with_constant_angles(case):
     x, *constants, _ = case.arguments()
     on_npu, grad = x.npu().requires_grad_(), torch.randn_like(x)
-    found = torch.autograd.grad(public(case)(on_npu, *to_npu(constants)), on_npu, grad.npu())
+    found = torch.autograd.grad(case.function(on_npu, *to_npu(constants)), on_npu, grad.npu())
     assert_matches(found, torch.autograd.grad(case.naive(x.requires_grad_(), *constants), x, grad))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32], ids=str)
+def test_a_cache_of_integers(dtype):
+    token, cache = torch.arange(4).view(1, 1, 4).to(dtype), torch.zeros(2, 1, 1, 4, dtype=dtype).npu()
+    torch_npu.npu_scatter_pa_kv_cache(*to_npu([token, token]), cache, cache, torch.tensor([1]).npu(), cache_mode="Norm")
+    assert cache.is_npu and cache.cpu().flatten(1).tolist() == [[0] * 4, [0, 1, 2, 3]]
 
 
 def test_merged_tokens_round_ties_to_even():
@@ -110,48 +126,82 @@ def test_gradcheck(case):
     args = [torch.float32 if isinstance(value, torch.dtype) else value for value in args]
     tracked(case, args)
     options = {"eps": 1e-2, "atol": 1e-2, "rtol": 1e-2, "check_batched_grad": False}
-    assert torch.autograd.gradcheck(lambda *args: tree_leaves(public(case)(*args, **kwargs))[0], args, **options)
+    assert torch.autograd.gradcheck(lambda *args: tree_leaves(case.function(*args, **kwargs))[0], args, **options)
 
 
-@every
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", some(20), ids=str)
 def test_opcheck(case):
-    *args, kwargs = to_npu(case.arguments())
+    *args, kwargs = case.arguments()
+    args, kwargs = case.place(args, kwargs)
     if case in DIFFERENTIABLE:
         tracked(case, args)
     # torch's autograd check refuses tracked tensors on any out-of-tree device. It looks for these kernels.
     checks = "test_schema", "test_faketensor", "test_aot_dispatch_dynamic"
-    assert any(map(overload(case).has_kernel_for_dispatch_key, (Key.Autograd, Key.CompositeImplicitAutograd)))
-    torch.library.opcheck(overload(case), tuple(args), kwargs, test_utils=checks)
+    assert any(map(case.op.has_kernel_for_dispatch_key, (Key.Autograd, Key.CompositeImplicitAutograd)))
+    torch.library.opcheck(case.op, tuple(args), kwargs, test_utils=checks)
 
 
-@every
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore:drynpu. Inductor cannot take auto_functionalized")
+@pytest.mark.parametrize(
+    ("case", "backend"),
+    [*((case, "aot_eager") for case in some(20)), *((case, "inductor") for case in some(4))],
+    ids=str,
+)
 def test_compiles_whole(case, backend):
     *args, kwargs = case.arguments()
     torch.compiler.reset()
-    operator = public(case)
-    compiled = torch.compile(lambda args, kwargs: operator(*args, **kwargs), backend=backend, fullgraph=True)
+    operator = case.function
+    compiled = torch.compile(lambda *args, **kwargs: operator(*args, **kwargs), backend=backend, fullgraph=True)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        results = compiled(to_npu(args), to_npu(kwargs))
+        results = case.run(args, kwargs, compiled)
     assert_matches(results, case.naive(*to_double(args), **to_double(kwargs)))
+
+
+@every
+def test_the_plan_describes_the_results(case):
+    *args, kwargs = case.arguments()
+    real, mode = case.run(args, kwargs), FakeTensorMode(shape_env=ShapeEnv())
+    args, kwargs = tree_map_only(torch.Tensor, partial(mode.from_tensor, static_shapes=True), case.place(args, kwargs))
+    with mode:
+        planned = case.outcome(case.function(*args, **kwargs), args)
+    for result, plan in zip(real, planned, strict=True):
+        if isinstance(result, torch.Tensor):
+            assert (result.dtype, result.device, result.dim()) == (plan.dtype, plan.device, plan.dim())
+            assert all(isinstance(size, torch.SymInt) or size == result.shape[at] for at, size in enumerate(plan.shape))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.writes], ids=str)
+def test_a_write_is_made_at_the_replay_and_not_at_the_capture(case):
+    *given, options = case.arguments()
+    (args, kwargs), graph = case.place(given, options), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        results = case.function(*args, **kwargs)
+    for at in case.writes:
+        assert_same(args[at], given[at], rtol=0, atol=0)
+    graph.replay()
+    assert_matches(case.outcome(results, args), case.naive(*to_double(given), **to_double(options)))
 
 
 @every
 def test_autocast_changes_nothing(case):
     *args, kwargs = case.arguments()
-    plain = public(case)(*to_npu(args), **to_npu(kwargs))
+    plain = case.run(args, kwargs)
     with torch.autocast("npu", torch.bfloat16):
-        torch.testing.assert_close(public(case)(*to_npu(args), **to_npu(kwargs)), plain, rtol=0, atol=0)
+        torch.testing.assert_close(case.run(args, kwargs), plain, rtol=0, atol=0)
 
 
 @every
 def test_inputs_are_left_alone_and_the_card_is_kept(case):
-    *args, kwargs = given = case.arguments()
-    on_card = tree_map_only(torch.Tensor, lambda tensor: tensor.to("npu:1"), given)
-    results = public(case)(*on_card[:-1], **on_card[-1])
-    assert {str(x.device) for x in tree_leaves(results) if isinstance(x, torch.Tensor)} - {"cpu"} == {"npu:1"}
+    *given, options = case.arguments()
+    args, kwargs = case.place(given, options, "npu:1")
+    results = case.outcome(case.function(*args, **kwargs), args)
+    assert {str(x.device) for x in results if isinstance(x, torch.Tensor)} - {"cpu"} == {"npu:1"}
     if OPERATORS[case.overload].plan:
-        for after, before in zip(tree_leaves(on_card), tree_leaves(given), strict=True):
-            assert not isinstance(before, torch.Tensor) or torch.equal(after.cpu(), before)
+        kept = [(new, old) for at, (new, old) in enumerate(zip(args, given, strict=True)) if at not in case.writes]
+        for new, old in [*kept, (kwargs, options)]:
+            for after, before in zip(tree_leaves(new), tree_leaves(old), strict=True):
+                assert not isinstance(before, torch.Tensor) or torch.equal(after.cpu(), before)
     with pytest.raises(RuntimeError, match="'CPU' backend|Expected an NPU tensor"):
-        public(case)(*args, **kwargs)
+        case.function(*given, **options)

@@ -3,7 +3,7 @@ import torch
 
 import torch_npu
 from helpers import assert_same
-from operator_cases import attention, int4, ints, randn, to_double, to_int8, to_npu, unpack
+from operator_cases import CASES, attention, int4, ints, randn, to_double, to_int8, to_npu, unpack
 
 HALF = torch.float16
 CLOSE = {"atol": 3e-3, "rtol": 3e-3, "check_dtype": False}
@@ -59,7 +59,9 @@ def paged(cache, table, form):
     """[2, heads, 32, width] scattered over pages of 16 tokens."""
     pages = torch.full((6, cache.shape[1], 16, cache.shape[3]), torch.nan, dtype=cache.dtype)
     pages[table[:, :2].flatten().long()] = torch.cat([part for entry in cache for part in entry[None].split(16, 2)])
-    return {3: pages.transpose(1, 2).flatten(2), 4: pages, 5: pages.unflatten(3, (2, 8)).transpose(2, 3)}[form]
+    if form == 5:
+        return pages.unflatten(3, (2, 8)).transpose(2, 3)
+    return pages if form == 4 else pages.transpose(1, 2).flatten(2)
 
 
 @pytest.mark.parametrize("form", [3, 4, 5])
@@ -142,3 +144,76 @@ def test_a_prompt_with_any_mask_is_causal_by_default():
     mask = torch.zeros(5, 5, dtype=torch.bool).npu()
     out = torch_npu.npu_prompt_flash_attention(*to_npu(tensors), atten_mask=mask, **options)
     assert_same(out, naive(*tensors, hidden=torch.ones(5, 5).triu(1)), **CLOSE)
+
+
+def infer_v2(*tensors, input_layout="BNSD", **options):
+    options = {"num_query_heads": 4, "num_key_value_heads": 2, "input_layout": input_layout, **to_npu(options)}
+    return torch_npu.npu_fused_infer_attention_score_v2(*to_npu(tensors), softmax_scale=0.25, **options)[0]
+
+
+def packed(*tensors):
+    return [x.transpose(1, 2).flatten(0, 1) for x in tensors]
+
+
+PACKED = {"input_layout": "TND", "actual_seq_qlen": [5, 10], "actual_seq_kvlen": [7, 14]}
+
+
+def test_a_sink():
+    tensors, sink = inputs(), randn(4, dtype=torch.bfloat16)
+    out = infer_v2(*packed(*tensors), learnable_sink=sink, atten_mask=TRIANGLE, sparse_mode=3, **PACKED)
+    assert_same(out, *packed(naive(*tensors, hidden=torch.ones(5, 7).triu(3), sink=sink.double())), **CLOSE)
+
+
+def test_a_tree_mask():
+    tensors, tree = inputs(), torch.rand(2, 5, 5) < 0.5
+    expected = naive(*tensors, hidden=torch.nn.functional.pad(tree, (2, 0))[:, None])
+    assert_same(infer_v2(*tensors, atten_mask=tree, sparse_mode=9), expected, **CLOSE)
+    out = infer_v2(*packed(*tensors), atten_mask=tree.flatten(), sparse_mode=9, **PACKED)
+    assert_same(out, *packed(expected), **CLOSE)
+
+
+@pytest.mark.parametrize("mode", range(6))
+def test_every_kind_of_scale_for_paged_keys(mode):
+    query, caches = inputs(1)[0], ints(2, 2, 2, 32, 16)
+    table, lengths = torch.tensor([[4, 1], [0, 5]], dtype=torch.int32), [20, 9]
+    shape = [(1, 2, 1, 16), (2, 1, 32, 1), (1, 2, 1, 1), (2, 2, 32, 1), (2, 1, 32, 1), (2, 2, 32, 1)][mode]
+    scales, offsets = randn(2, *shape) / 100, randn(2, *shape)
+    options = {"block_table": table, "block_size": 16, "actual_seq_kvlen": lengths}
+    for name, scale, offset in zip(("key", "value"), scales, offsets, strict=True):
+        scale, offset = ((paged(x, table, 4) if mode > 3 else x).squeeze() for x in (scale, offset))
+        options |= {f"dequant_scale_{name}": scale, f"dequant_offset_{name}": offset, f"{name}_quant_mode": mode}
+    out = infer_v2(query, *(paged(cache.float(), table, 3).to(torch.int8) for cache in caches), **options)
+    hidden = torch.arange(32) >= torch.tensor(lengths).view(2, 1, 1, 1)
+    assert_same(out, naive(query, *((caches + offsets) * scales), hidden=hidden), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("npu_fused_infer_attention_score", {**HEADS, "softmax_lse_flag": True}),
+        ("npu_fused_infer_attention_score_v2", {"num_query_heads": 4, "num_key_value_heads": 2}),
+    ],
+)
+def test_a_workspace_and_results_made_ahead(name, options):
+    (query, key, value), options = to_npu(inputs()), {**options, "input_layout": "BNSD_BSND"}
+    workspace = getattr(torch_npu, f"_{name}_get_max_workspace")(query, key, value, **options)
+    out = getattr(torch_npu, f"_{name}_infer_output")(query, value, **options)
+    getattr(torch_npu, name).out(query, key, value, workspace=workspace, out=out, **options)
+    for made, expected in zip(out, getattr(torch_npu, name)(query, key, value, **options), strict=True):
+        assert_same(made, expected.cpu())
+
+
+def test_a_graph_takes_new_lengths():
+    *args, _ = next(case for case in CASES if case.overload == "_npu_paged_attention").arguments()
+    *given, lengths, out = to_npu(args)
+    tensors, graph, shorter = to_npu(inputs()), torch.npu.NPUGraph(), torch.tensor([2, 1], dtype=torch.int32)
+    workspace = torch_npu._npu_paged_attention_get_workspace(*given, lengths.cpu(), out)
+    lengths = lengths.cpu()
+    with torch.npu.graph(graph, auto_dispatch_capture=True):
+        torch_npu._npu_paged_attention(*given, lengths, out, workspace=workspace)
+        fused = infer_v2(*tensors)
+    graph.update([{"context_lens": shorter, "actual_seq_kvlen": [2, 1]}])
+    graph.replay()
+    torch_npu._npu_paged_attention(*given, shorter, expected := torch.empty_like(out))
+    assert_same(out, expected.cpu())
+    assert_same(fused, infer_v2(*tensors, actual_seq_kvlen=[2, 1]).cpu())

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 import drynpu
 import torch_npu
-from operator_cases import CASES, to_npu
+from operator_cases import CASES
 
 pytestmark = pytest.mark.filterwarnings(
     "error:.*cannot keep its promise",
@@ -61,5 +60,5 @@ def test_decoding_a_token_alone_changes_no_bit():
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_formula_uses_only_operators_that_keep_the_promise(case):
-    *args, kwargs = to_npu(case.arguments())
-    assert tree_leaves(getattr(torch_npu, case.overload.partition(".")[0])(*args, **kwargs))[0].is_npu
+    *args, kwargs = case.arguments()
+    assert case.run(args, kwargs)[0].is_npu

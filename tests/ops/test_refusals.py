@@ -15,11 +15,11 @@ PAGED = {"block_size": 6, "actual_seq_lengths_kv": [6], "block_table": torch.ten
 
 def call_with(overload, changes):
     """The operator's first case, with some arguments changed."""
-    *args, kwargs = next(case for case in CASES if case.overload == overload).arguments()
-    name, _, variant = overload.partition(".")
-    schema = getattr(getattr(torch.ops.npu, name), variant or "default")._schema
-    given = {argument.name: value for argument, value in zip(schema.arguments, args, strict=False)}
-    return getattr(torch_npu, name)(**to_npu(given | kwargs | changes))
+    case = next(case for case in CASES if case.overload == overload)
+    *args, kwargs = case.arguments()
+    args, kwargs = case.place(args, kwargs)
+    given = {argument.name: value for argument, value in zip(case.op._schema.arguments, args, strict=False)}
+    return case.function(**given | kwargs | to_npu(changes))
 
 
 REJECTED = {
@@ -104,6 +104,65 @@ REJECTED = {
     ],
     "npu_weight_quant_batchmatmul": [({"antiquant_group_size": 0}, "antiquant_scale shape")],
     "npu_convert_weight_to_int4pack": [({"weight": ints(2, 12).int()}, "multiple of 8")],
+    "npu_fused_infer_attention_score_v2": [
+        ({"num_query_heads": 2}, "does not have num_query_heads=2"),
+        ({"actual_seq_kvlen": [6, 12]}, "actual_seq_kvlen must hold"),
+        ({"dequant_scale_key": randn(1)}, "dequant_scale_key must be None"),
+        ({"key": ints(2, 2, 6, 8), "value": ints(2, 2, 6, 8)}, "dequant_scale_key must be given"),
+        ({"sparse_mode": 9, "atten_mask": TRIANGLE[None]}, "atten_mask shape"),
+        ({"learnable_sink": randn(4)}, "learnable_sink must be"),
+        ({"out_dtype": torch.float8_e5m2}, "out_dtype must be"),
+    ],
+    "npu_attention_update": [({"lse": [randn(5)]}, "as many tensors"), ({"lse": [randn(5, 1)] * 3}, "lse shape")],
+    "_npu_paged_attention": [
+        ({"context_lens": torch.tensor([6, 3]).int()}, "context_lens tensor must be on CPU"),
+        ({"block_table": torch.tensor([[3, 5], [4, 0]]).int()}, "block_table must hold values"),
+        ({"out": randn(2, 4, 16, dtype=HALF)}, "out shape"),
+    ],
+    "_npu_flash_attention": [({"mask": randn(4, 4, dtype=HALF)}, "mask must cover"), ({"num_kv_heads": 1}, "1 heads")],
+    "npu_scatter_pa_kv_cache": [
+        ({"cache_mode": "Norm"}, "for cache_mode 'PA_NZ', the default"),
+        ({"slot_mapping": torch.tensor([0, 1, 2, 12])}, r"slot_mapping must hold values in \[0, 12\)"),
+        ({"key_cache": randn(3, 4, 4, 16)}, "key_cache must be float16"),
+    ],
+    "_npu_reshape_and_cache": [({"slot_indices": torch.arange(4)}, "slot_indices must be int32")],
+    "npu_scatter_nd_update": [
+        ({"indices": torch.full((2, 2, 2), 4)}, r"indices must hold values in \[0, 4\)"),
+        ({"updates": randn(4, 6)}, "updates shape"),
+    ],
+    "npu_kv_rmsnorm_rope_cache_v2": [
+        ({"kv": randn(2, 3, 192, dtype=HALF)}, "4D tensor expected for input kv"),
+        ({"index": torch.arange(6).int()}, "index must be int64"),
+        ({"c_kv_scale": randn(128)}, "ckv_cache must be int8"),
+    ],
+    "npu_interleave_rope": [({"x": randn(2, 3, 4, 64)}, "x must be"), ({"cos": randn(4, 64, dtype=HALF)}, "cos shape")],
+    "npu_mrope": [
+        ({"rotary_mode": "interleaved"}, "rotary_mode only support half or interleave"),
+        ({"positions": torch.zeros(3, 3).long(), "mrope_section": [4, 4, 4]}, "sum to 16"),
+        ({"positions": torch.tensor([0, 1, 9])}, "positions must hold values"),
+    ],
+    "_npu_rotary_embedding": [({"head_size": 64}, "cos_sin_cache must be head_size=64 wide")],
+    "npu_top_k_top_p": [({"p": None, "k": None}, "p or k"), ({"k": torch.ones(4).long()}, "k must be int32")],
+    "npu_moe_gating_top_k": [
+        ({"bias": randn(12, dtype=HALF)}, "The dtype of x and bias should be same"),
+        ({"group_count": 6}, "k must be from 1 to the 2 experts"),
+        ({"input_ids": torch.arange(4)}, "both provided or both omitted"),
+    ],
+    "npu_transpose_batchmatmul": [({"perm_y": [0, 1, 2]}, "perm_y should be"), ({"bias": randn(32)}, "bias must be")],
+    "npu_add_rms_norm_quant": [({"axis": 0}, "axis only support -1"), ({"scales1": randn(16)}, "scales1 shape")],
+    "npu_add_rms_norm_dynamic_quant": [({"output_mask": [False, False]}, "at least one of y1 and y2")],
+    "npu_dequant_swiglu_quant": [
+        ({"group_index": torch.tensor([2, 5, 6])}, "group_index must hold counts"),
+        ({"clamp_limit": 0.0}, "clamp_limit should be positive finite"),
+    ],
+    "npu_recurrent_gated_delta_rule": [
+        ({"scale": None}, "scale cannot be empty"),
+        ({"num_accepted_tokens": torch.tensor([2, 1, 1]).int()}, "num_accepted_tokens must be"),
+    ],
+    "npu_chunk_gated_delta_rule": [
+        ({"beta": None}, "beta cannot be empty"),
+        ({"actual_seq_lengths": torch.tensor([3, 73]).int()}, "lengths that sum to the 73 tokens"),
+    ],
 }
 REFUSED = [
     ("npu_fusion_attention", "padding_mask", randn(1)),
@@ -114,6 +173,11 @@ REFUSED = [
     ("npu_moe_init_routing_v2", "quant_mode", 2),
     ("npu_dynamic_quant", "quant_mode", "perchannel"),
     ("npu_quant_matmul", "y_scale", randn(1)),
+    ("npu_fused_infer_attention_score_v2", "quant_scale_p", randn(1)),
+    ("npu_scatter_pa_kv_cache", "compress_lens", ints(4, 2).int()),
+    ("npu_kv_rmsnorm_rope_cache", "c_kv_offset", randn(512)),
+    ("npu_moe_gating_top_k", "renorm", 1),
+    ("npu_dequant_swiglu_quant", "round_mode", 2),
 ]
 
 

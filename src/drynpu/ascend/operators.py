@@ -10,7 +10,11 @@ class Schema(NamedTuple):
 
     @property
     def overload(self) -> str:
-        return self.text.partition("(")[0]
+        return self.text.partition("(")[0].rpartition("::")[2]
+
+    @property
+    def namespace(self) -> str:
+        return self.text.partition("(")[0].rpartition("::")[0] or "npu"
 
     @property
     def name(self) -> str:
@@ -19,3 +23,4 @@ class Schema(NamedTuple):
 
 _LINES = Path(__file__).with_suffix(".txt").read_text(encoding="utf-8").splitlines()
 SCHEMAS = [Schema(*line.split(" ", 1)) for line in _LINES if not line.startswith("#")]
+NAMESPACES = {schema.name: schema.namespace for schema in SCHEMAS}

@@ -22,6 +22,7 @@ from drynpu.import_hooks import when_imported
 def apply() -> None:
     determinism_patches.more_keys.append(_key_of)
     when_imported("torch._dynamo", _patch_dynamo)
+    when_imported("torch._functorch.aot_autograd", _keep_verdicts_in_graphs)
     when_imported("torch._inductor.config", _add_options)
     when_imported("torch._inductor.codegen.wrapper", _charge_buffers)
     when_imported("torch._inductor.compile_fx", _compile_on_the_host)
@@ -40,7 +41,6 @@ def _patch_dynamo(dynamo: Any) -> None:
     interface.register(dynamo)
     setattr(torch.ops, opaque.NAMESPACE, opaque.Twins(opaque.NAMESPACE))
     enforce.postpone = verdicts.postpone
-    when_imported("torch._functorch.aot_autograd", _keep_verdicts_in_graphs)
     _keep_the_lines_of_a_command(dynamo.output_graph)
     _see_each_traced_operator(proxy_tensor)
     _trace_the_cores_composites()

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 _ERROR_MODES = ("global", "thread_local", "relaxed")
 _LENGTHS = {
     "npu::npu_fused_infer_attention_score": ("actual_seq_lengths", "actual_seq_lengths_kv"),
+    "npu::npu_fused_infer_attention_score_v2": ("actual_seq_qlen", "actual_seq_kvlen"),
+    "atb::_npu_paged_attention": ("context_lens",),
     "npu::npu_fusion_attention_v3": ("actual_seq_qlen", "actual_seq_kvlen"),
     "npu::npu_fusion_attention_grad_v3": ("actual_seq_qlen", "actual_seq_kvlen"),
 }

@@ -173,7 +173,7 @@ def _kernel_to_enter(op: Any) -> Any:
     if op.namespace == "c10d" or not torch._C._dispatch_has_kernel(op.name()):
         return None
     is_composite = has(_Key.CompositeImplicitAutograd) and not has(_Key.CPU)
-    if op.namespace in ("aten", "npu") and not is_composite:
+    if op.namespace in ("aten", "npu", "atb") and not is_composite:
         return None
     return next(filter(has, (_Key.PrivateUse1, _Key.CompositeExplicitAutograd, _Key.CompositeImplicitAutograd)), None)
 

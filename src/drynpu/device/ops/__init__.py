@@ -18,7 +18,7 @@ from drynpu.device import missing
 from drynpu.device.ops.formats import get_npu_format
 from drynpu.device.untraced import untraced
 
-_library = torch.library.Library("npu", "FRAGMENT")
+_libraries = {namespace: torch.library.Library(namespace, "FRAGMENT") for namespace in ("npu", "atb")}
 
 
 @cache
@@ -32,18 +32,21 @@ def _kernels(overload: str) -> Any:
 
 def define(schema: Schema, kernels_of: Callable[[str], Any]) -> None:
     """`kernels_of` is not asked until the operator is first called."""
-    overload = schema.overload
+    overload, library = schema.overload, _libraries[schema.namespace]
 
     def kernel(role: str) -> Callable[..., Any]:
         return untraced(lambda *args, **kwargs: getattr(kernels_of(overload), role)(*args, **kwargs))
 
-    _library.define(schema.text, tags=[torch.Tag.nondeterministic_seeded] if schema.kind == "random" else [])
+    text = schema.text.removeprefix(f"{schema.namespace}::")
+    library.define(text, tags=[torch.Tag.nondeterministic_seeded] if schema.kind == "random" else [])
     if schema.kind == "composite":
-        _library.impl(overload, kernel("composite"), "CompositeImplicitAutograd")
+        library.impl(overload, kernel("composite"), "CompositeImplicitAutograd")
         return
-    _library.impl(overload, kernel("device"), "PrivateUse1")
-    _library.impl(overload, kernel("autograd"), "Autograd", with_keyset=True)
-    torch.library.register_fake(f"npu::{overload}", kernel("fake"), lib=_library)
+    library.impl(overload, kernel("device"), "PrivateUse1")
+    library.impl(overload, kernel("autograd"), "Autograd", with_keyset=True)
+    torch.library.register_fake(f"{schema.namespace}::{overload}", kernel("fake"), lib=library)
+    if schema.kind == "in-place":
+        library.impl(overload, kernel("functionalize"), "Functionalize")
 
 
 def register() -> None:
@@ -57,6 +60,6 @@ def exports() -> dict[str, Any]:
     return {
         **DTYPE_CONSTANTS,
         **{name: missing.only_on(chip, f"torch_npu.{name}") for name, chip in OTHER_CHIPS.items()},
-        **{schema.name: getattr(torch.ops.npu, schema.name) for schema in SCHEMAS},
+        **{schema.name: getattr(getattr(torch.ops, schema.namespace), schema.name) for schema in SCHEMAS},
         "get_npu_format": get_npu_format,
     }

@@ -65,6 +65,11 @@ def swiglu_backward(call: Call) -> Tensor:
     return dx
 
 
+def clipped_gate(gate: Tensor, value: Tensor, alpha: float, limit: float, bias: float) -> Tensor:
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (value.clamp(-limit, limit) + bias)
+
+
 def _plan_clipped_swiglu(call: Call) -> list[Out]:
     call.expect("group_index", (torch.int64,), ranks=(1,))
     return [_halved(call, "x")]
@@ -75,8 +80,7 @@ def clipped_swiglu(call: Call) -> Tensor:
     shape = call.x.shape
     x = call.x.float().reshape(math.prod(shape[: call.dim]), math.prod(shape[call.dim :]))
     gate, value = (x[:, ::2], x[:, 1::2]) if call.interleaved else _halves(x, 1)
-    gate = gate.clamp(max=call.limit)
-    y: Tensor = gate * torch.sigmoid(call.alpha * gate) * (value.clamp(-call.limit, call.limit) + call.bias)
+    y = clipped_gate(gate, value, call.alpha, call.limit, call.bias)
     if call.group_index is not None:
         y[int(call.group_index.sum()) :] = 0
     return y.reshape(call.results[0].shape)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
+from drynpu.ascend.operators import NAMESPACES
 from drynpu.device.kernel_scope import one_kernel
 from drynpu.device.ops.call import Call, Out
 from drynpu.device.ops.registry import Backward, Operator
@@ -42,7 +43,7 @@ class Kernels:
     @cached_property
     def op(self) -> Any:
         name, _, overload = self.operator.overload.partition(".")
-        return getattr(getattr(torch.ops.npu, name), overload or "default")
+        return getattr(getattr(getattr(torch.ops, NAMESPACES.get(name, "npu")), name), overload or "default")
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
@@ -52,6 +53,8 @@ class Kernels:
     def pack(self) -> Callable[[Sequence[Any]], Any]:
         """From a sequence of results to what the schema returns."""
         returns = self.op._schema.returns
+        if not returns:
+            return lambda _: None
         if len(returns) > 1:
             return tuple
         return list if isinstance(returns[0].type, torch.ListType) else lambda results: results[0]
@@ -95,7 +98,13 @@ class Kernels:
 
     def fake(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self.begin(args, kwargs)
+        if any(result.alias_info for result in self.op._schema.returns):
+            return self.pack(call.results)
         return self.pack([_placeholder(out, call.device) for out in call.results])
+
+    def functionalize(self, target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        """torch derives this only for an operator that does not return what it writes."""
+        return target.copy_(getattr(torch.ops.npu, self.operator.name.removesuffix("_"))(target, *args, **kwargs))
 
     def autograd(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         def run() -> Any:
@@ -104,7 +113,7 @@ class Kernels:
 
         if forward_ad._current_level >= 0:
             self.refuse_tangents(self.bind(args, kwargs))
-        if not (torch.is_grad_enabled() and _any_requires_grad([*args, *kwargs.values()])):
+        if not (torch.is_grad_enabled() and self.op._schema.returns and _any_requires_grad([*args, *kwargs.values()])):
             return run()
         if self.operator.detour and (results := self.operator.detour(self.begin(args, kwargs))):
             return results

@@ -35,6 +35,11 @@ def _normalise(x: Tensor, gamma: Tensor, epsilon: float, y: Tensor, rstd: Tensor
         torch.mul(rows, factor, out=result).mul_(gamma)
 
 
+def rms_normalised(x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+    """For a float32 `x`, and not rounded."""
+    return (x * _row_mean(x * x, gamma).add_(epsilon).rsqrt_()).mul_(gamma)
+
+
 def _plan_rms_norm(call: Call) -> list[Out]:
     return [like(call.self), _statistic(call, "self", (call.self.dtype, torch.float32))]
 

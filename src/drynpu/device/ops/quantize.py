@@ -13,7 +13,7 @@ from drynpu.device.ops.registry import operator
 _STORED_AS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
 
 
-def _quantised(call: Call, name: str, dtype: torch.dtype) -> Out:
+def quantised(call: Call, name: str, dtype: torch.dtype) -> Out:
     x = getattr(call, name)
     if dtype != torch.quint4x2:
         return like(x, dtype)
@@ -38,7 +38,7 @@ def _plan_quantize(call: Call) -> list[Out]:
     call.expect("scales", FLOATS, [x.shape[axis]], [1], [], call.factor_shape, [1] * x.dim())
     assert dtype is not None
     call.target = _STORED_AS.get(dtype, dtype)
-    return [_quantised(call, "self", call.target)]
+    return [quantised(call, "self", call.target)]
 
 
 @operator(
@@ -61,6 +61,11 @@ def quantise_rows(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return packing.saturate(values / scale.masked_fill(scale == 0, 1), dtype), scale.squeeze(-1)
 
 
+def dynamic_target(call: Call, name: str) -> torch.dtype:
+    dtype = dtype_argument(call, name, (torch.int8, torch.quint4x2, torch.int4))  # type: ignore[attr-defined]
+    return torch.int8 if dtype in (None, torch.int8) else torch.quint4x2
+
+
 def _plan_dynamic_quant(call: Call) -> list[Out]:
     x = call.input
     call.expect("input", HALVES, ranks=range(2, 9))
@@ -73,9 +78,8 @@ def _plan_dynamic_quant(call: Call) -> list[Out]:
         call.needs("smooth_scales", when="with group_index")
     groups = () if call.group_index is None else call.group_index.shape
     call.expect("smooth_scales", HALVES, (*groups, x.shape[-1]))
-    dtype = dtype_argument(call, "dst_type", (torch.int8, torch.quint4x2, torch.int4))  # type: ignore[attr-defined]
-    call.target = torch.int8 if dtype in (None, torch.int8) else torch.quint4x2
-    return [_quantised(call, "input", call.target), Out(x.shape[:-1], torch.float32)]
+    call.target = dynamic_target(call, "dst_type")
+    return [quantised(call, "input", call.target), Out(x.shape[:-1], torch.float32)]
 
 
 @operator(
@@ -117,7 +121,7 @@ def trans_quant_param(call: Call) -> Tensor:
 def _plan_int4pack(call: Call) -> list[Out]:
     call.expect("weight", (torch.int32,), ranks=(2, 3))
     call.require(call.weight.is_contiguous(), "weight must be contiguous")
-    return [_quantised(call, "weight", torch.quint4x2)]
+    return [quantised(call, "weight", torch.quint4x2)]
 
 
 @operator(

@@ -8,26 +8,27 @@ import torch
 from torch import Tensor
 
 from drynpu.device.ops.blocks import blocks, in_float32
-from drynpu.device.ops.call import FLOATS, Call, Out, like
+from drynpu.device.ops.call import FLOATS, HALVES, Call, Out, like
 from drynpu.device.ops.kernels import warn_of_no_backward
 from drynpu.device.ops.registry import Backward, operator
 
 
-def _pairs(x: Tensor, mode: str) -> tuple[Tensor, ...]:
-    return x.chunk(2, -1) if mode == "half" else (x[..., ::2], x[..., 1::2])
+def _pairs(x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+    half = x.shape[-1] // 2
+    return (x[..., :half], x[..., half:]) if mode == "half" else (x[..., ::2], x[..., 1::2])
 
 
-def _joined(first: Tensor, second: Tensor, mode: str) -> Tensor:
+def joined(first: Tensor, second: Tensor, mode: str) -> Tensor:
     return torch.cat([first, second], -1) if mode == "half" else torch.stack([first, second], -1).flatten(-2)
 
 
 def _sin_of_the_transpose(sin: Tensor, mode: str) -> Tensor:
     """The gradient of x is an embedding of the result's gradient, with this in place of sin."""
     first, second = _pairs(sin, mode)
-    return -_joined(second, first, mode)
+    return -joined(second, first, mode)
 
 
-def _embed(x: Tensor, cos: Tensor, sin: Tensor, mode: str, out: Tensor) -> Tensor:
+def embed(x: Tensor, cos: Tensor, sin: Tensor, mode: str, out: Tensor) -> Tensor:
     cos = cos.float().expand(x.shape)
     sin_first, sin_second = _pairs(sin.float().expand(x.shape), mode)
     for block, result in in_float32(out):
@@ -75,7 +76,7 @@ def _gradients(call: Call, grad: Tensor) -> dict[str, Tensor | None]:
 )
 def rotary_mul(call: Call) -> Tensor:
     if call.rotate is None:
-        return _embed(call.self, call.r1, call.r2, call.rotary_mode, call.allocate()[0])
+        return embed(call.self, call.r1, call.r2, call.rotary_mode, call.allocate()[0])
     x: Tensor = call.self.float()
     return torch.addcmul(x * call.r1, x @ call.rotate.float(), call.r2)
 
@@ -89,16 +90,38 @@ def _plan_backward(call: Call) -> list[Out]:
 @operator("npu_rotary_mul_backward", _plan_backward)
 def rotary_mul_backward(call: Call) -> list[Tensor]:
     mode = call.rotary_mode
-    dx = _embed(call.grad, call.r1, _sin_of_the_transpose(call.r2, mode), mode, call.allocate()[0])
+    dx = embed(call.grad, call.r1, _sin_of_the_transpose(call.r2, mode), mode, call.allocate()[0])
     dcos, dsin = (torch.zeros(call.r1.shape, dtype=torch.float32, device=call.device) for _ in range(2))
     for block in blocks(dx.shape):
         grad, x = call.grad[block].float(), call.self[block].float()
         if block is not ...:
             block = tuple(part if size > 1 else slice(None) for part, size in zip(block, dcos.shape, strict=False))
         first, second = _pairs(x, mode)
-        for total, term in ((dcos[block], x), (dsin[block], _joined(-second, first, mode))):
+        for total, term in ((dcos[block], x), (dsin[block], joined(-second, first, mode))):
             total += (grad * term).sum_to_size(total.shape)
     return [dx, dcos, dsin]
+
+
+def embed_interleaved(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The pairs are neighbours in `x`, and halves in the result."""
+    x = joined(*_pairs(x, "interleave"), "half")
+    return embed(x, cos, sin, "half", torch.empty_like(x))
+
+
+def _plan_interleaved(call: Call) -> list[Out]:
+    call.expect("x", HALVES, ranks=(4,))
+    batch, _, length, width = call.x.shape
+    call.require(width % 2 == 0, "the last dimension of x must be even")
+    call.expect("cos", (call.x.dtype,), (batch, 1, length, width), (batch, 1, 1, width))
+    call.expect_like("sin", call.cos)
+    return [like(call.x)]
+
+
+@operator(
+    "npu_interleave_rope", _plan_interleaved, limits="BNSD. Takes pairs of neighbours, and returns them as halves"
+)
+def interleave_rope(call: Call) -> Tensor:
+    return embed_interleaved(call.x, call.cos, call.sin)
 
 
 class _WithoutBackward(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Mixture-of-experts routing for inference: choose the experts, send the tokens, and merge the answers."""
+"""Mixture-of-experts routing for inference: send the tokens to their experts, and merge the answers."""
 
 from __future__ import annotations
 
@@ -14,28 +14,6 @@ from drynpu.device.ops.registry import operator
 
 _UNQUANTISED, _STATIC, _DYNAMIC = -1, 0, 1
 _RUNNING_TOTALS, _COUNTS, _PAIRS = 0, 1, 2
-
-
-def _plan_gating(call: Call) -> list[Out]:
-    x = call.x
-    call.expect("x", FLOATS, ranks=(2, 3))
-    call.expect("finished", (torch.bool,), x.shape[:-1])
-    call.require(0 < call.k <= x.shape[-1], f"k must be from 1 to the {x.shape[-1]} experts, but got {call.k}")
-    return [Out((*x.shape[:-1], call.k), dtype) for dtype in (x.dtype, torch.int32, torch.int32)]
-
-
-@operator(
-    "npu_moe_gating_top_k_softmax",
-    _plan_gating,
-    limits="A tie goes to the lower expert; a finished row's expert is the number of experts",
-)
-def gating_top_k_softmax(call: Call) -> list[Tensor]:
-    ranked = call.x.float().softmax(-1).sort(stable=True, dim=-1, descending=True)
-    weights, experts = (part[..., : call.k].clone(memory_format=torch.contiguous_format) for part in ranked)
-    if call.finished is not None:
-        experts.masked_fill_(call.finished[..., None], call.x.shape[-1])
-    places = torch.arange(experts.numel(), dtype=torch.int32, device=call.device)
-    return [weights, experts, places.view(call.k, experts.numel() // call.k).t().reshape(experts.shape)]
 
 
 def _check_quantisation(call: Call, experts: int) -> None:

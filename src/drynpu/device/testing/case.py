@@ -88,6 +88,8 @@ class TestCase(unittest.TestCase):
         if isinstance(x, Tensor) and isinstance(y, Tensor):
             x = x.to(y.dtype) if auto_trans_dtype else x
             self._check(x.dtype == y.dtype, f"dtype error: {x.dtype} and {y.dtype}", message)
+            if x.dtype in (torch.int8, torch.float16, torch.bfloat16) and torch.equal(x, y):
+                return  # a cache of gigabytes would not fit once widened
             if x.dtype == torch.bfloat16:
                 self._check(x.shape == y.shape, f"shape error: {x.shape} and {y.shape}", message)
                 self._check(torch.allclose(x, y, prec16, prec16), f"result error: not within {prec16}", message)

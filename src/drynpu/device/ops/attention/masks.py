@@ -26,6 +26,7 @@ class Sparse(IntEnum):
     COMPRESSED_PREFIX = 6
     BAND_LAST = 7  # a split sequence: the last is a band, the others are causal from the bottom
     BAND_FIRST = 8  # the first is a band, the others are causal from the top
+    TREE = 9  # for speculative decoding: a mask over the new tokens, which see all older keys
 
 
 # In the other modes the mask is a fixed triangle, and the mode says what is hidden.
