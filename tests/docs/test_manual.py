@@ -56,6 +56,8 @@ def test_the_script_to_port_gets_the_summary_that_is_shown(tmp_path):
     (tmp_path / "train.py").write_text(script, encoding="utf-8")
     done = run(*DRYNPU, "run", "--keep-going", "train.py", cwd=tmp_path, env={"TORCH_TRANSFER_TO_NPU": 1}, status=1)
     assert done.stderr.endswith(summary)
+    command, _, listing = blocks(ROOT / "docs/porting.md", "console")[0].partition("\n")
+    assert run(*DRYNPU, *command.split()[2:], cwd=tmp_path).stdout == listing
 
 
 def test_shell_examples_use_real_commands_and_options():

@@ -33,6 +33,12 @@ def is_negated(test: ast.AST | None) -> bool:
     return isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not)
 
 
+def required_by(leaving: ast.expr) -> list[ast.expr]:
+    """What holds for the code after `if leaving: return`."""
+    parts = leaving.values if isinstance(leaving, ast.BoolOp) and isinstance(leaving.op, ast.Or) else [leaving]
+    return [part.operand for part in parts if isinstance(part, ast.UnaryOp) and isinstance(part.op, ast.Not)]
+
+
 def own_branches(branches: list[Branch], source: Source, names_cuda: Callable[[ast.AST], bool]) -> list[Branch] | None:
     """The NPU's. None if it has been given no thought here, so that any of them may be meant for it."""
     asking = [branch for branch in branches if branch.test and source.names_the_npu(branch.test)]

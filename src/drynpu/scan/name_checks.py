@@ -14,7 +14,7 @@ from drynpu.scan.walker import DEVICE, Walker
 _OLD_AUTOCAST = ("torch.is_autocast_enabled", "torch.get_autocast_gpu_dtype")  # with no argument, CUDA's
 _DATA_PARALLEL = ("torch.nn.DataParallel", "torch.nn.parallel.DataParallel", "torch.nn.parallel.data_parallel")
 _ASKS_FIRST = re.compile(r"avail|has_|find_spec|installed|TYPE_CHECKING|version|can_use", re.IGNORECASE)
-_ANY_DEVICES = ("torch.cuda.OutOfMemoryError", "torch.backends.cuda.sdp_kernel")
+_NOTHING_TO_PORT = ("torch.cuda.OutOfMemoryError", "torch.backends.cuda.sdp_kernel", "torch.backends.cudnn.flags")
 
 
 class NameChecks(Walker):
@@ -34,8 +34,8 @@ class NameChecks(Walker):
 
     def _is_optional(self) -> bool:
         """Whether an import is made only where it works."""
-        tests = (ast.unparse(test) for test in self._conditions)
-        is_asked_for = any(_ASKS_FIRST.search(test) and "cuda" not in test for test in tests)
+        tests = (ast.unparse(test) for test in self._conditions if not self._names_cuda(test))
+        is_asked_for = any(map(_ASKS_FIRST.search, tests))
         return is_asked_for or self._is_for_cuda_alone() or self._is_caught("ImportError", "ModuleNotFoundError")
 
     def _on_name(self, node: ast.Name | ast.Attribute) -> None:
@@ -55,7 +55,7 @@ class NameChecks(Walker):
 
     def _check_torch_name(self, node: ast.expr, name: str, call: ast.Call | None) -> None:
         last = name.rpartition(".")[2]
-        if name in _ANY_DEVICES or self._has_twin(name):
+        if name in _NOTHING_TO_PORT or self._has_twin(name):
             return
         if name == "torch.cuda.get_device_capability":
             self._add_unless_for_cuda(node, "cuda-capability", name)

@@ -92,7 +92,7 @@ class StringChecks(Walker):
 
     def _check_test(self, node: ast.expr, test: ast.AST) -> None:
         code = ".type" if isinstance(test, ast.MatchValue) else ast.unparse(test).replace("torch.device(", "dev(")
-        if _OF_A_DEVICE.search(code):
+        if _OF_A_DEVICE.search(re.sub(r"'[^']*'", "''", code)) or "'type'" in code:
             # The transfer leaves a program's own string as it is, so only the test of a real device changes.
             is_real = re.search(r"\.type\b|(?<!args)(?<!self)(?<!opt)(?<!config)\.device\b", code)
             self._add(node, "cuda-test", "a test for a CUDA device", is_converted=not is_real)

@@ -10,11 +10,13 @@ from functools import cache
 from typing import Any
 
 from drynpu.ascend.names import vendor_exports
-from drynpu.scan.branches import Branch, branches_of, in_groups, is_negated, own_branches
+from drynpu.scan.branches import Branch, branches_of, in_groups, is_negated, own_branches, required_by
 from drynpu.scan.names import OF_INTEREST, Bindings, Project, Scope, chain_of
 from drynpu.scan.source import Source
 
 DEVICE = re.compile(r"cuda(:(\d*|%[sdi]|\{\w*\}))?")
+_ABOUT_CUDA = re.compile(r"cuda|requires?_\w*cuda\w*")  # a class's own .cuda() is found where it is called
+_MOST_CONDITIONS = 100  # so that a long block takes linear time
 
 
 class Walker:
@@ -57,13 +59,26 @@ class Walker:
                 self._visit(value)
 
     def _visit_all(self, nodes: Sequence[ast.AST]) -> None:
-        for group in in_groups(nodes, self._source) if any(map(self._source.has_clue, nodes)) else ():
+        if any(map(self._source.has_clue, nodes)):
+            with _added(self._conditions, []):
+                self._visit_block(nodes)
+
+    def _visit_block(self, nodes: Sequence[ast.AST]) -> None:
+        for group in in_groups(nodes, self._source):
             # In a row of `if`s, one for the NPU stands beside those for CUDA.
             tests = [node.test for node in group if isinstance(node, ast.If) and len(group) > 1]
             has_own = any(self._source.names_the_npu(test) and not self._names_cuda(test) for test in tests)
             for node in group:
                 if not (has_own and isinstance(node, ast.If) and self._names_cuda(node.test)):
                     self._visit(node)
+                if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return | ast.Raise):
+                    for test in required_by(node.test):
+                        self._note_condition(test)
+
+    def _note_condition(self, test: ast.AST) -> None:
+        """Until the end of the block at hand."""
+        if self._source.has_clue(test) and len(self._conditions) < _MOST_CONDITIONS:
+            self._conditions.append(test)
 
     def _names_cuda(self, node: ast.AST) -> bool:
         return "cuda" in ast.unparse(node).lower() or any(
@@ -71,7 +86,7 @@ class Walker:
         )
 
     def _enter_scope(self, node: Scope) -> None:
-        if getattr(node, "name", "") == "cuda":  # a class's own .cuda(), which is found where it is called
+        if _ABOUT_CUDA.fullmatch(getattr(node, "name", "")):
             return
         outer, self._bindings = self._bindings, Bindings(node, self._bindings)
         self._source.look_for(
@@ -132,9 +147,11 @@ class Walker:
 
     def _on_BoolOp(self, node: ast.BoolOp) -> None:
         if not self._source.names_the_npu(node):
-            self._visit(node.values[0])
-            with _added(self._conditions, node.values[:1] if isinstance(node.op, ast.And) else []):
-                self._visit_all(node.values[1:])
+            with _added(self._conditions, []):
+                for value in node.values:
+                    self._visit(value)
+                    if isinstance(node.op, ast.And):
+                        self._note_condition(value)
 
     def _on_collection(self, node: ast.List | ast.Tuple | ast.Set | ast.Dict) -> None:
         entries = [key for key in node.keys if key] if isinstance(node, ast.Dict) else node.elts
@@ -171,6 +188,7 @@ def _exports(module: str) -> list[str]:
 
 @contextmanager
 def _added(stack: list[Any], items: Sequence[Any]) -> Iterator[None]:
+    size = len(stack)
     stack += items
     yield
-    del stack[len(stack) - len(items) :]
+    del stack[size:]
