@@ -24,11 +24,31 @@ def python_names(checkout: Path) -> Iterator[str]:
         if "csrc" in parts or (len(parts) > 3 and parts[1] in ("_inductor", "profiler")):
             continue
         module = ".".join(parts)
-        yield f"{module}/"
+        yield from {f"{module}/", f"{'.'.join(parts[:2])}/"}  # a folder need not have an __init__.py
         if parts[1:2] in ((), ("npu",)) and len(parts) <= 3:
             yield from (f"{module}.{name}" for name in (*defined_names(path), *exported_names(path)))
         if parts[1:2] == ("npu",):
             yield from (f"{module}.{name}*" for name in exported_names(path))
+
+
+def further_names(checkout: Path) -> Iterator[str]:
+    """What `torch_npu` and `torch_npu.npu` get from elsewhere, so that a name which they lack is surely a mistake."""
+    package = checkout / "torch_npu/npu"
+    for node in ast.parse((package / "__init__.py").read_bytes()).body:
+        names = [target.id for target in ast.walk(node) if isinstance(target, ast.Name) and is_set(node, target)]
+        if isinstance(node, ast.ImportFrom) and node.level:
+            names = [alias.asname or alias.name for alias in node.names]
+        if names == ["*"]:
+            source = package / f"{node.module}.py"
+            names = [*exported_names(source)] or [*defined_names(source)]
+        yield from (f"torch_npu.npu.{name}" for name in names if not name.startswith("_"))
+    operators = re.findall(r'\.define\(\s*"(\w+)', (package / "graphs.py").read_text(encoding="utf-8"))
+    lazy = exported_names(checkout / "torch_npu/_init/core/_exports.py", "_LAZY_PYTHON_SYMBOLS")
+    yield from (f"torch_npu.{name}" for name in (*operators, *lazy, "ParallelStore"))
+
+
+def is_set(statement: ast.stmt, name: ast.Name) -> bool:
+    return isinstance(statement, ast.Assign | ast.AnnAssign) and isinstance(name.ctx, ast.Store)
 
 
 def defined_names(path: Path) -> Iterator[str]:
@@ -63,6 +83,7 @@ def main(pytorch: Path, op_plugin: Path) -> None:
     names = {
         *("torch_npu._C/", "torch_npu.op_plugin/", "torch_npu.version/", "torch_npu.Format"),
         *python_names(pytorch),
+        *further_names(pytorch),
         *atb_names(op_plugin),
         *(name for name in signatures if re.fullmatch(r"torch_npu(\.[a-z_]\w*)*\.\w+", name)),
         *(f"torch_npu.{name}" for name in re.findall(r'(?:\.value|_static)\(\s*"(\w+)"', dtypes)),
