@@ -211,3 +211,8 @@ def test_the_example_trains(capsys):
     assert "npu" not in example.read_text().replace("input", "")
     assert runpy.run_path(str(example))["accuracy"] > 0.9
     assert "Training on npu:0 (Ascend" in capsys.readouterr().out
+
+
+def test_a_stream_takes_a_cuda_device():
+    assert torch.cuda.Stream(device=torch.device("cuda")).device == torch.device("npu:0")
+    assert torch.cuda.Stream("cuda:1").device == torch.device("npu:1")

@@ -12,7 +12,13 @@ import torch
 
 from drynpu.device import core
 from drynpu.device.graphs.state import capture
-from drynpu.device.runtime.devices import DeviceLike, _exchange_device, _get_device_index, current_device
+from drynpu.device.runtime.devices import (
+    DeviceLike,
+    _DeviceContext,
+    _exchange_device,
+    _get_device_index,
+    current_device,
+)
 from drynpu.device.runtime.lifecycle import _lazy_init
 
 _NPU_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
@@ -46,7 +52,7 @@ class Stream(torch.Stream):
             _check_exists(kwargs.get("device_index", 0), kwargs.get("stream_id", 0))
             self = super().__new__(cls, **kwargs)
         else:
-            card = torch.device("npu", _get_device_index(device, optional=True))
+            card = torch.device("npu", _DeviceContext(device).idx)  # as the vendor's, so the transfer converts it
             self = super().__new__(cls, device=card, priority=priority)
         self.priority = priority
         return self
@@ -108,7 +114,7 @@ class ExternalStream(Stream):
             raise TypeError(f"stream_ptr is a stream's handle, not {type(stream_ptr).__name__}")
         if not stream_ptr:
             raise RuntimeError("External NPU stream does not support nullptr.")
-        card = default_stream(device).device_index
+        card = default_stream(_DeviceContext(device).idx).device_index
         with _external_lock:
             if stream_ptr not in _external_handles:
                 _external_handles.append(stream_ptr)
