@@ -17,12 +17,13 @@ from pathlib import Path
 from typing import Any
 
 from drynpu.errors import DrynpuError, say
+from drynpu.options import variables_of
 
 _START = Path(__file__).with_name("worker") / "start.py"
 _DEVICE_FILES = Path("/dev")
 _STARTUP_SECONDS = 900  # the dry run may have to compile its device first
 # With a rule off, or a refusal only recorded, a check that fails on the card would pass.
-_NOT_INHERITED = ("DRYNPU_ALLOW", "DRYNPU_KEEP_GOING", "DRYNPU_REPORT", "DRYNPU_FORMAT", "DRYNPU_FINDINGS_DIR")
+_NOT_INHERITED = (*variables_of("policy"), *variables_of("reporting"), "DRYNPU_FINDINGS_DIR")
 
 Event = dict[str, Any]
 
