@@ -19,11 +19,11 @@ def has_fast_matmul(dtype_name: str) -> bool:
     return bool(probe and probe())
 
 
-def add_config_option(config: ModuleType, name: str, default: str) -> None:
-    """Add a string option to one of torch's config modules."""
+def add_config_option(config: ModuleType, name: str, default: object, kind: type) -> None:
+    """Add an option to one of torch's config modules."""
     from torch.utils._config_module import Config, _ConfigEntry
 
-    option: Any = Config(default=default, value_type=str)
+    option: Any = Config(default=default, value_type=kind)
     takes_name = "name" in inspect.signature(_ConfigEntry).parameters  # from torch 2.10
     config._config[name] = _ConfigEntry(option, *([name] if takes_name else []))
 

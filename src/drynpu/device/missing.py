@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -17,13 +19,15 @@ def _message(name: str) -> str:
     return f"{name} exists in the vendor's torch_npu, but is not implemented in drynpu."
 
 
-def attribute_hook(module: str) -> Callable[[str], Any]:
+def attribute_hook(module: str, **later: str) -> Callable[[str], Any]:
     """The `__getattr__` of an overlay module. Its submodules are imported on first use, to keep the start quick.
 
-    Its `__all__` is the vendor's, as far as the module has the names.
+    So are the names in `later`, each given as `module:name`. `__all__` is the vendor's, as far as we have the names.
     """
 
-    def find(attribute: str) -> ModuleType | list[str]:
+    def find(attribute: str) -> Any:
+        if attribute in later:
+            return pkgutil.resolve_name(later[attribute])
         if attribute == "__all__" and (exports := vendor_exports(module)):
             return [name for name in exports if hasattr(sys.modules[module], name)]
         folders = vars(sys.modules[module]).get("__path__", [])
@@ -34,6 +38,29 @@ def attribute_hook(module: str) -> Callable[[str], Any]:
         raise AttributeError(f"module {module!r} has no attribute {attribute!r}")
 
     return find
+
+
+def fill_package(package: str, modules: dict[str, dict[str, Any]]) -> None:
+    """Gives a package its submodules, by dotted path and members, for the part of it that drynpu has."""
+
+    def module_at(name: str) -> ModuleType:
+        def lacking(attribute: str) -> NoReturn:
+            raise AttributeError(f"{name}.{attribute} is not implemented in drynpu.")
+
+        if name not in sys.modules:
+            parent, _, own = name.rpartition(".")
+            sys.modules[name] = importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
+            setattr(module_at(parent), own, sys.modules[name])
+        vars(sys.modules[name]).setdefault("__getattr__", lacking)
+        return sys.modules[name]
+
+    for path, members in modules.items():
+        vars(module_at(f"{package}.{path}")).update(members)
+
+
+def alias_package(package: ModuleType, alias: str) -> None:
+    for name in [name for name in sys.modules if name.partition(".")[0] == package.__name__]:
+        sys.modules[alias + name.removeprefix(package.__name__)] = sys.modules[name]
 
 
 def refusing(name: str, message: str | None = None) -> Callable[..., NoReturn]:

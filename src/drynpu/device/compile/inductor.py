@@ -90,6 +90,8 @@ def _at_level(level: int, inner_compile: Callable[..., Any]) -> Callable[..., An
         with _as_when_traced(level, flag), _tracing_for_inductor(False):
             if not (cards := retarget.cards_used(graph_module.graph)):
                 return inner_compile(graph_module, inputs, **options)
+            if torch._inductor.config.enable_shape_handling:  # type: ignore[attr-defined]
+                warnings.warn("drynpu: enable_shape_handling is not modelled: no input is padded.", stacklevel=2)
             # Generated code would reuse one card's buffer for another's.
             if len(cards) > 1 or not any(node.op == "call_function" for node in graph_module.graph.nodes):
                 return _uncompiled(graph_module, level)

@@ -20,6 +20,8 @@ from drynpu.import_hooks import when_imported
 
 
 def apply() -> None:
+    # On the card it lets a graph overwrite its last results. Here every run has its own.
+    torch.compiler.npugraph_mark_step_begin = lambda: None  # type: ignore[attr-defined]
     determinism_patches.more_keys.append(_key_of)
     when_imported("torch._dynamo", _patch_dynamo)
     when_imported("torch._functorch.aot_autograd", _keep_verdicts_in_graphs)
@@ -37,7 +39,7 @@ def _patch_dynamo(dynamo: Any) -> None:
     from drynpu.device.compile import interface, opaque, verdicts
 
     for name in VENDOR_BACKENDS:
-        dynamo.register_backend(partial(graph_backend), name=name)
+        dynamo.register_backend(partial(graph_backend, name=name), name=name)
     interface.register(dynamo)
     setattr(torch.ops, opaque.NAMESPACE, opaque.Twins(opaque.NAMESPACE))
     enforce.postpone = verdicts.postpone
@@ -153,10 +155,13 @@ def _replay_on_the_card(rng_prims: Any) -> None:
 
 
 def _add_options(config: Any) -> None:
-    """The vendor's option."""
+    """The vendor's options."""
     from drynpu import compat
 
-    compat.add_config_option(config, "npu_backend", "default")
+    compat.add_config_option(config, "npu_backend", "default", str)
+    compat.add_config_option(config, "enable_shape_handling", False, bool)
+    compat.add_config_option(config, "shape_handling_configs", [], list)
+    compat.add_config_option(config, "shape_handling_dict", None, dict)
 
 
 def _key_of(graph_module: Any) -> Any:

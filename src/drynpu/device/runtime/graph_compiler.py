@@ -11,7 +11,7 @@ from drynpu.device.compile.backends import graph_backend
 
 
 def compile_fx(gm: torch.fx.GraphModule, example_inputs: Any = None, options: Any = None) -> Callable[..., Any]:
-    return gm if example_inputs is None else graph_backend(gm, list(example_inputs), options=options)
+    return gm if example_inputs is None else graph_backend(gm, example_inputs, name="npugraph_ex", options=options)
 
 
 def cache_compile(
@@ -25,4 +25,4 @@ def cache_compile(
     **kwargs: Any,
 ) -> Callable[..., Any]:
     """The card's cache saves compile time and changes no value. Here nothing is written, and each process compiles."""
-    return torch.compile(func, backend="npugraph_ex", dynamic=dynamic, fullgraph=True)
+    return torch.compile(func, backend="npugraph_ex", dynamic=dynamic, fullgraph=True, options=kwargs.get("options"))

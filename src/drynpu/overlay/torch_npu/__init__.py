@@ -18,7 +18,7 @@ from drynpu.device.patches import UNSUPPORTED_DTYPES as unsupported_dtype
 from torch_npu import npu, utils
 from torch_npu.version import __version__
 
-__getattr__ = _missing.attribute_hook(__name__)
+__getattr__ = _missing.attribute_hook(__name__, ParallelStore="drynpu.device.utilities.parallel_store:ParallelStore")
 
 _boot.boot(npu)
 globals().update(_ops.exports(), **_communicating.exports())

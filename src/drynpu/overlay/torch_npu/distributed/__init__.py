@@ -10,5 +10,6 @@ from drynpu.device.hccl.functions import (
     reduce_scatter_tensor_uneven,
     reinit_process_group,
 )
+from drynpu.device.utilities.parallel_store import ParallelStore
 
 __getattr__ = _missing.attribute_hook(__name__)

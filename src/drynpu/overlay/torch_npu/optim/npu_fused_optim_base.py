@@ -1,4 +1,1 @@
-from drynpu.device import missing as _missing
-from drynpu.device.ops.optimizers import NpuFusedOptimizerBase
-
-__getattr__ = _missing.attribute_hook(__name__)
+from drynpu.device.ops.optimizer_base import NpuFusedOptimizerBase

@@ -1,0 +1,1 @@
+from drynpu.device.ops.optimizers import NpuFusedAdam

@@ -1,0 +1,1 @@
+from drynpu.device.utilities.flops import FlopsCounter, _FlopsCounter
