@@ -3,6 +3,7 @@
 from collections import Counter
 from unittest import mock
 
+from drynpu.device import core
 from drynpu.findings import locate, record
 
 
@@ -14,5 +15,9 @@ def findings_of(function, *args):
         found[rule.name, subject, locate.places(traced)] += 1
         return rule.has_result
 
-    with mock.patch.object(record, "add", add):
-        return function(*args), dict(found)
+    remembered = core.native.remember_verdicts(False)  # the core counts repeats on its own
+    try:
+        with mock.patch.object(record, "add", add):
+            return function(*args), dict(found)
+    finally:
+        core.native.remember_verdicts(remembered)

@@ -1,5 +1,6 @@
 import pytest
 
+from drynpu.device import core
 from drynpu.device.rules import enforce
 from drynpu.findings.policy import Policy
 
@@ -7,3 +8,4 @@ from drynpu.findings.policy import Policy
 @pytest.fixture(autouse=True)
 def without_the_rules_that_differ_on_purpose(monkeypatch):
     monkeypatch.setattr(enforce, "policy", lambda: Policy(frozenset({"channels-last", "float64-downcast"}), False))
+    core.native.forget_verdicts()

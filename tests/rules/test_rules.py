@@ -166,12 +166,5 @@ def test_host_fallback_can_be_disabled():
     assert "CPU fallback is disabled" in dry_run(FALLBACKS, env={"TORCH_NPU_FALLBACK_CPU_DISABLE": 1}, status=1).stderr
 
 
-def test_every_limit_names_a_rule_and_an_operator():
-    for operator, limits in rules.limits().items():
-        assert all(limit.rule in rules.RULES for limit in limits)
-        if limits[0].rule != "host-fallback" and operator != rules.ANY_OPERATOR:
-            assert hasattr(torch.ops.aten, operator)
-
-
 def test_the_docs_alone_never_refuse():
     assert all(rule.severity == "note" for rule in rules.RULES.values() if rule.basis == "docs")

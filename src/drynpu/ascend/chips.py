@@ -1,36 +1,38 @@
-"""The chips that can be simulated: the Atlas A2 family."""
+"""The chips that can be simulated. Each file in `data/families` holds one family."""
 
+import json
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from drynpu.errors import DrynpuError
 
-_MIB = 2**20
+DATA = Path(__file__).with_name("data")
 
 
 @dataclass(frozen=True)
 class Chip:
+    family: Path
     model: str
     soc_version: int
-    memory: int
-    cube_cores: int = 20
-    vector_cores: int = 40
-    l2_cache: int = 192 * _MIB
+    memory_mib: int
+    cube_cores: int
+    vector_cores: int
+    l2_cache_mib: int
 
     @property
     def name(self) -> str:
         return f"Ascend{self.model}"
 
+    @property
+    def memory(self) -> int:
+        return self.memory_mib * 2**20
 
-# Memory is as seen in public output, or else nominal. Cores and cache were seen for the 910B3 alone, and
-# stand in for the others.
-CHIPS = (
-    Chip("910B1", 220, 65536 * _MIB),
-    Chip("910B2", 221, 62420 * _MIB),
-    Chip("910B2C", 222, 62432 * _MIB),
-    Chip("910B3", 223, 62420 * _MIB),
-    Chip("910B4", 224, 32768 * _MIB),
-    Chip("910B4-1", 225, 65536 * _MIB),
+
+CHIPS = tuple(
+    Chip(family, **fields)
+    for family in sorted(DATA.glob("families/*.json"))
+    for fields in json.loads(family.read_bytes())["chips"]
 )
 DEFAULT_CHIP = "910B3"
 

@@ -31,3 +31,9 @@ _ACL_NUMBERS = {
 }
 
 DTYPE_CONSTANTS = {name: 256 + number for name, number in _ACL_NUMBERS.items()}
+
+# By torch's name, the one that the card's errors use.
+CARD_NAMES = {
+    **{name: f"DT_{name.upper()}" for name in (*_ACL_NUMBERS, "float8_e4m3fnuz", "float8_e5m2fnuz")},
+    **{"float32": "DT_FLOAT", "float64": "DT_DOUBLE"},
+}

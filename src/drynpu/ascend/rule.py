@@ -14,6 +14,6 @@ class Rule:
     cure: str
     card_says: str = ""  # the card's key phrases, where they are not the summary
     code: str = ""
-    error: type[Exception] = RuntimeError
+    error: type[Exception] = RuntimeError  # MemoryError stands for torch's own
     has_result: bool = True  # False for a call that is wrong on any device, which cannot be allowed
     fails_run: bool = False  # even if the program catches the error, or never sees it

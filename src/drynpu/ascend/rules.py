@@ -9,25 +9,12 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 
 from drynpu.ascend.graph_rules import GRAPH_RULES
 from drynpu.ascend.hccl_rules import HCCL_RULES
 from drynpu.ascend.porting import PORTING_RULES
 from drynpu.ascend.rule import Rule
 from drynpu.errors import DrynpuError
-
-ANY_OPERATOR = "*"
-NO_LIMIT = 64  # above torch's own limit on dimensions
-
-DOUBLE = ("DT_DOUBLE",)
-COMPLEX = ("DT_COMPLEX32", "DT_COMPLEX64", "DT_COMPLEX128")
-UNSIGNED = ("DT_UINT16", "DT_UINT32", "DT_UINT64")
-FLOAT8 = ("DT_FLOAT8_E4M3FN", "DT_FLOAT8_E5M2")
-FNUZ = ("DT_FLOAT8_E4M3FNUZ", "DT_FLOAT8_E5M2FNUZ")
-INTEGERS = ("DT_UINT8", "DT_INT8", "DT_INT16", "DT_INT32", "DT_INT64")
 
 _UNSUPPORTED = "ERR01007 OPS feature not supported"
 _ACL = "ERR00100 PTA call acl api failed"
@@ -36,17 +23,6 @@ _BAD_PARAMETER = (
 )
 _BAD_DTYPE = _BAD_PARAMETER + "Tensor not implemented for {dtype}{accepted}."
 _USE_FLOAT32 = "Use float32 on the NPU; NumPy's arrays are float64 unless told otherwise."
-
-
-@dataclass(frozen=True)
-class Limit:
-    """A rule applies to these operators, for these dtypes or above this rank; with neither, always."""
-
-    rule: str
-    operators: str  # without "aten::" or an in-place underscore
-    dtypes: tuple[str, ...] = ()
-    max_rank: int = NO_LIMIT
-    accepted: str = ""  # as the card's error lists them, where a report shows it
 
 
 _RULES = (
@@ -142,12 +118,17 @@ _RULES = (
     ),
     Rule(
         "out-of-memory", "error", "source", "Ascend/pytorch, NPUCachingAllocator.cpp",
-        "{brief}", "Use a smaller batch, or activation checkpointing.", "{detail}",
+        "{brief}", "Use a smaller batch, or activation checkpointing.", "{detail}", error=MemoryError,
     ),
     Rule(
         "fused-arguments", "error", "source", "Ascend/op-plugin, each operator's own checks and page",
         "{operator}: {detail}", "Correct the argument that is named.", "", "ERR01001 OPS invalid parameter",
         has_result=False,
+    ),
+    Rule(
+        "fused-limit", "error", "source", "Ascend/op-plugin, each operator's own checks and page",
+        "{operator}: {detail}", "Stay within the card's limit, or use torch's own operators for this case.", "",
+        "ERR01001 OPS invalid parameter",
     ),
     Rule(
         "autocast-bce", "error", "source", "Ascend/pytorch, AutoCastOps.cpp",
@@ -173,56 +154,6 @@ _RULES = (
     ),
 )  # fmt: skip
 RULES = {rule.name: rule for rule in (*_RULES, *GRAPH_RULES, *HCCL_RULES, *PORTING_RULES)}
-
-_REAL = "DT_UINT8,DT_INT8,DT_INT16,DT_INT32,DT_INT64,DT_BOOL,DT_FLOAT16,DT_FLOAT,DT_BFLOAT16"
-_NUMBERS = f"{_REAL},DT_DOUBLE,DT_COMPLEX64,DT_COMPLEX128"
-_EXPM1 = "DT_FLOAT,DT_FLOAT16,DT_INT64,DT_BOOL,DT_BFLOAT16"
-_LIMITS = (
-    Limit("float64-kernel", "repeat_interleave", DOUBLE, accepted=_REAL),
-    Limit("complex-kernel", "repeat_interleave", COMPLEX, accepted=_REAL),
-    Limit("unsigned-kernel", "repeat_interleave", UNSIGNED, accepted=_REAL),
-    Limit("float64-kernel", "expm1", DOUBLE, accepted=_EXPM1),
-    Limit("complex-kernel", "expm1", COMPLEX, accepted=_EXPM1),
-    Limit("complex-kernel", "index gather", COMPLEX),
-    Limit("complex-kernel", "normal", ("DT_COMPLEX32",), accepted=f"{_REAL},DT_DOUBLE"),
-    Limit("unsigned-kernel", "add sub", UNSIGNED, accepted=_NUMBERS),
-    Limit("unsigned-kernel", "mul div fill zero", ("DT_UINT64",)),
-    Limit("unsigned-random", "random", ("DT_UINT64",)),
-    Limit("float8-fnuz", ANY_OPERATOR, FNUZ),
-    Limit("documented-dtype", "mm addmm bmm baddbmm", (*DOUBLE, *INTEGERS)),
-    Limit("documented-dtype", "dot", (*DOUBLE, "DT_INT16", "DT_INT64")),
-    Limit("documented-dtype", "abs cat index_select where", COMPLEX),
-    Limit("documented-dtype", "polar", DOUBLE),
-    Limit("documented-dtype", "fill zero", FLOAT8),
-    Limit("documented-rank", "matmul", max_rank=6),
-    Limit("documented-rank", "isin where", max_rank=7),
-)
-# Composites of torch's that are one kernel on the card.
-WHOLE = "constant_pad_nd empty_like group_norm"
-SPARSE_PRODUCTS = "addmm bmm mm mv hspmm _sparse_sparse_matmul"
-
-
-@cache
-def limits() -> dict[str, list[Limit]]:
-    """By operator."""
-    lines = Path(__file__).with_name("host_fallbacks.txt").read_text(encoding="utf-8").splitlines()
-    by_operator: dict[str, list[Limit]] = {}
-    for limit in (*_LIMITS, Limit("host-fallback", " ".join(lines[1:]))):
-        for operator in limit.operators.split():
-            by_operator.setdefault(operator, []).append(limit)
-    return by_operator
-
-
-def limits_met(operator: str, dtypes: Iterable[str], rank: int) -> list[tuple[Limit, str]]:
-    """The limits that a call runs into, each with the dtype at fault, if one is."""
-    met = []
-    # A name with a namespace is a library's operator that has only a CPU kernel, such as torchvision::nms.
-    own = [Limit("host-fallback", operator)] if "::" in operator else limits().get(operator, [])
-    for limit in (*own, *limits()[ANY_OPERATOR]):
-        dtype = next((dtype for dtype in dtypes if dtype in limit.dtypes), "")
-        if dtype or rank > limit.max_rank or (not limit.dtypes and limit.max_rank == NO_LIMIT):
-            met.append((limit, dtype))
-    return met
 
 
 def known_rule_names(texts: Iterable[str], known: Collection[str]) -> frozenset[str]:

@@ -26,7 +26,6 @@ def load() -> ctypes.CDLL:
             library = KERNELS.load()
             for family, treatment in TREATMENTS.items():
                 library.drynpu_treat(family.encode(), int(treatment))
-            library.drynpu_govern_linear()
             for connect in devices:
                 connect(_address(library.drynpu_level), _address(library.drynpu_find_substitute))
             loaded = library

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 
 import torch
 
+from drynpu.device import core
+
 
 def on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """CPU tensors on the memory of dense npu tensors."""
-    aliases: list[torch.Tensor] = torch.ops.drynpu.host_aliases.default(tensors) if tensors else []
-    return aliases
+    return core.native.host_aliases(tensors) if tensors else []
 
 
 def on_card(tensors: Sequence[torch.Tensor], card: int) -> list[torch.Tensor]:
     """npu tensors on the memory of CPU tensors. Memory that is not yet a card's is charged to `card`."""
-    aliases: list[torch.Tensor] = torch.ops.drynpu.card_aliases.default(tensors, card) if tensors else []
-    return aliases
+    return core.native.card_aliases(tensors, card) if tensors else []

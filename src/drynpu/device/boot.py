@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from functools import partial
+from dataclasses import asdict
 from types import ModuleType
 
 import torch
 
 from drynpu import compat
-from drynpu.ascend.autocast import POLICIES
-from drynpu.ascend.leniency import LENIENCIES
 from drynpu.determinism import native as invariant_kernels
 from drynpu.determinism import patches as determinism_patches
 from drynpu.device import core, hccl, missing, ops, patches, recurrent
 from drynpu.device.compile import patches as compile_patches
 from drynpu.device.ops import communicating
-from drynpu.device.rules import enforce, judge
+from drynpu.device.rules import enforce, install
 from drynpu.errors import DrynpuError
 
 
@@ -29,18 +27,16 @@ def boot(npu_module: ModuleType) -> None:
     settings = core.settings()
     enforce.policy()  # a misspelt rule is refused now, not at its first use
     # Before the rename: torch asks the hooks whether there is an accelerator as soon as it has a name.
-    core.call("install", settings.devices, settings.memory)
-    for operator, policy in POLICIES.items():
-        core.call("register_autocast", operator, policy)
-    for operator, leniency in LENIENCIES.items():
-        core.call("set_leniency", operator, leniency)
+    figures = {name: value for name, value in asdict(core.profile().facts).items() if isinstance(value, int)}
+    core.native.install(settings.devices, settings.memory, figures)
+    install.connect()
+    install.install(core.profile())
     for dtype_name in ("bf16", "fp16"):
         if not compat.has_fast_matmul(dtype_name):
-            core.call("widen", dtype_name)
+            core.native.widen(dtype_name)
     patches.apply(npu_module)
-    judge.register()
     recurrent.register()
-    invariant_kernels.devices.append(partial(core.call, "use_substitutes"))
+    invariant_kernels.devices.append(core.native.use_substitutes)
     determinism_patches.apply()
     compile_patches.apply()
     ops.register()

@@ -1,21 +1,115 @@
-"""The native core, as Python sees it. `native/api.cpp` is the other side."""
+"""The native core, as Python sees it. `native/bridge.cpp` is the other side, and a test holds the two together."""
 
 from __future__ import annotations
 
-import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, Protocol, cast
 
 import torch
+from torch import Generator, Tensor, UntypedStorage
 
+from drynpu.ascend.profile import Profile
 from drynpu.errors import say
 from drynpu.native_build import device_library
 from drynpu.settings import Settings
 from drynpu.torch_install import find_torch
 
 _NOTICED = "DRYNPU_NOTICED_TORCH"
+
+Record = dict[str, int]
+Frame = tuple[str, int, str]
+
+
+class Core(Protocol):
+    def install(self, cards: int, capacity: int, facts: Record, /) -> None: ...
+    def watch(
+        self, overload: str, argument: str, traits: Sequence[str], max_rank: int | None, has_predicate: bool, /
+    ) -> None: ...
+    def choose(self, overload: str, kind: str, choice: str, /) -> None: ...
+    def add_gate(self, overload: str, /) -> bool: ...
+    def register_autocast(self, overload: str, policy: str, /) -> None: ...
+    def widen(self, dtype: str, /) -> None: ...
+    def use_substitutes(self, level_function: int, find_function: int, /) -> None: ...
+    def enter_kernel(self) -> int: ...
+    def leave_kernel(self, mark: int, results: Sequence[Tensor], /) -> None: ...
+    def in_kernel(self) -> bool: ...
+    def forget_verdicts(self) -> None: ...
+    def remember_verdicts(self, is_on: bool, /) -> bool: ...
+    def notice(self, text: str, /) -> None: ...
+
+    def initialize(self) -> None: ...
+    def require_lazy_init(self) -> None: ...
+    def card_count(self) -> int: ...
+    def current_card(self) -> int: ...
+    def set_current_card(self, card: int, /) -> None: ...
+    def current_stream(self, card: int, /) -> int: ...
+    def set_current_stream(self, card: int, stream: int, /) -> None: ...
+    def synchronize(self, card: int, /) -> None: ...
+    def set_sync_debug_mode(self, mode: str, /) -> None: ...
+    def set_capturing(self, is_on: bool, /) -> None: ...
+    def set_default_generator(self, generator: Generator | None, /) -> None: ...
+    def draw_privately(self, start: int, /) -> None: ...
+    def reserve_draws(self, generator: Generator | None, count: int, /) -> int: ...
+
+    def configure_allocator(self, card: int, expandable: bool, max_split_size: int, /) -> None: ...
+    def set_memory_fraction(self, card: int, fraction: float, /) -> None: ...
+    def keep_timeline(self, card: int, address: int, /) -> None: ...
+    def empty_cache(self) -> None: ...
+    def memory_stats(self, card: int, /) -> Record: ...
+    def reset_peaks(self, card: int, /) -> None: ...
+    def reset_totals(self, card: int, /) -> None: ...
+    def open_pool(self, card: int, pool: int, /) -> None: ...
+    def close_pool(self, card: int, pool: int, /) -> None: ...
+    def exchange_pool(self, card: int, pool: int, /) -> int: ...
+    def record_history(self, card: int, context: str | None, max_entries: int, /) -> None: ...
+    def snapshot(
+        self, card: int, /
+    ) -> tuple[list[tuple[Record, list[Record]]], list[tuple[str, Record]], list[list[Frame]]]: ...
+
+    def pinned_stats(self) -> Record: ...
+    def empty_pinned_cache(self) -> None: ...
+    def reset_pinned_peaks(self) -> None: ...
+    def reset_pinned_totals(self) -> None: ...
+    def pin_range(self, address: int, size: int, /) -> bool: ...
+    def unpin_range(self, address: int, /) -> bool: ...
+
+    def host_aliases(self, tensors: Sequence[Tensor], /) -> list[Tensor]: ...
+    def card_aliases(self, tensors: Sequence[Tensor], card: int, /) -> list[Tensor]: ...
+    def attach_weak_alias(self, storage: UntypedStorage, source: UntypedStorage, /) -> None: ...
+    def attach_address(self, storage: UntypedStorage, address: int, size: int, /) -> None: ...
+    def attach_sent(self, storage: UntypedStorage, file: int, token: int, offset: int, size: int, /) -> None: ...
+    def send_storage(self, storage: UntypedStorage, file: int, token: int, can_move: bool, /) -> int: ...
+    def collect_sent(self) -> bool: ...
+
+
+class Bridge:
+    """Calls a library's operators past the dispatcher's upper layers, so that no mode, tracer or profiler sees them."""
+
+    def __init__(self, namespace: str) -> None:
+        self._namespace = namespace
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        load()
+        handle: Any = torch._C._dispatch_find_schema_or_throw(f"{self._namespace}::{name}", "")
+        function = partial(handle.redispatch_boxed, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU))
+        setattr(self, name, function)
+        return function
+
+
+native = cast(Core, Bridge("drynpu"))
+
+
+@cache
+def load() -> None:
+    notice = find_torch().untested_notice
+    if notice and os.environ.get(_NOTICED) != notice:
+        os.environ[_NOTICED] = notice  # so that child processes do not repeat it
+        say(notice)
+    device_library().load()
 
 
 @cache
@@ -25,50 +119,11 @@ def settings() -> Settings:
 
 
 @cache
-def _library() -> ctypes.CDLL:
-    notice = find_torch().untested_notice
-    if notice and os.environ.get(_NOTICED) != notice:
-        os.environ[_NOTICED] = notice  # so that child processes do not repeat it
-        say(notice)
-    return device_library().load()
-
-
-class _Bridge:
-    """Calls the core's operators past the dispatcher's upper layers, so that no mode, tracer or profiler sees them."""
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        handle: Any = torch._C._dispatch_find_schema_or_throw(f"drynpu::{name}", "")
-        function = partial(handle.redispatch_boxed, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU))
-        setattr(self, name, function)
-        return function
-
-
-native = _Bridge()
-
-
-def call(name: str, *arguments: int | float | str | ctypes.Array[ctypes.c_int64]) -> None:
-    function = getattr(_library(), f"drynpu_{name}")
-    function.restype = ctypes.c_char_p
-    if error := function(*map(_to_c, arguments)):
-        raise RuntimeError(error.decode(errors="replace"))
-
-
-def ask(name: str, *arguments: int, count: int = 1) -> list[int]:
-    """Call a function that answers with `count` integers."""
-    answer = (ctypes.c_int64 * count)()
-    call(name, *arguments, answer)
-    return answer[:]
+def profile() -> Profile:
+    return Profile.load(settings().chip.family)
 
 
 @cache
 def notice_once(text: str) -> None:
     """Print one of the card's notices as the card does: on stderr, unseen by `warnings`."""
-    call("notice", text)
-
-
-def _to_c(value: object) -> object:
-    if isinstance(value, int):
-        return ctypes.c_int64(value)
-    if isinstance(value, float):
-        return ctypes.c_double(value)
-    return value.encode() if isinstance(value, str) else value
+    native.notice(text)

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from drynpu.ascend import CANN_VERSION
-from drynpu.device import checkpoints
+from drynpu.device import checkpoints, core
 from drynpu.device.kernel_scope import one_kernel
 from drynpu.device.runtime import dlpack, ipc, legacy, reductions, streams
 
@@ -26,7 +25,7 @@ def apply(npu_module: ModuleType) -> None:
     # So that torch.is_storage and storage.type() know the legacy classes.
     torch._storage_classes.update(legacy.STORAGE_TYPES.values())
     # Libraries read it to learn that they are on Ascend.
-    torch.version.cann = CANN_VERSION  # type: ignore[attr-defined]
+    torch.version.cann = core.profile().facts.cann_version  # type: ignore[attr-defined]
     # Old checkpoints name this function, and have to load with weights_only.
     torch.serialization.add_safe_globals([checkpoints._rebuild_npu_tensor])
     _describe_storages_in_checkpoints()

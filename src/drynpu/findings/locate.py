@@ -43,6 +43,18 @@ def places(inner: Iterable[Place] = ()) -> tuple[Place, Place]:
     return _innermost(chain(map(_with_module, inner), _stack()))
 
 
+def frames_to_the_users(innermost: FrameType | None) -> int | None:
+    """How many frames decide the places. None if their lines alone do not."""
+    count = 0
+    for count, frame in enumerate(frames(innermost) if innermost else (), 1):
+        module = str(frame.f_globals.get("__name__"))
+        if module == "torch.fx.interpreter":
+            return None
+        if _kind(frame.f_code.co_filename, module) == _USER:
+            return count
+    return count
+
+
 def traced_places(meta: dict[str, Any]) -> list[Place]:
     """Likewise for a node of torch.fx, innermost first. A derivative has none: `backward` is called at its line."""
     if meta.get("in_grad_fn") or meta.get("partitioner_tag") == "is_backward":

@@ -6,6 +6,7 @@ A finding is described once, in a line of `.jsonl`; its count and each card's me
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import json
 import linecache
 import mmap
@@ -26,6 +27,7 @@ from drynpu.findings.policy import Policy
 MAX_FINDINGS = 10_000  # distinct ones in a process; later ones are counted by rule, with no line
 TIMELINE_WORDS = 4 + 3 * 512  # Timeline in the native core
 _SPARE_SLOTS = 1000
+_last = threading.local()
 
 
 class Recorder:
@@ -52,6 +54,7 @@ class Recorder:
                 self._slots[key] = len(self._slots), self._describe(rule, message(), *key[1:])
             slot, goes_on = self._slots[key]
             self._counts[slot] += 1
+            _last.counter = [ctypes.addressof(ctypes.c_char.from_buffer(self._counts, 8 * slot))]
             return goes_on
         return False
 
@@ -149,6 +152,11 @@ def add(rule: Rule, subject: str, message: Callable[[], str], traced: Iterable[P
     `subject` tells apart findings of one rule on one line. `traced` are lines further in than the stack.
     """
     return _recorder.add(rule, subject, message, traced) if _recorder else False
+
+
+def take_counter() -> list[int]:
+    """The address of the count that this thread has just raised, if it has: the native core raises it for repeats."""
+    return list(vars(_last).pop("counter", ()))
 
 
 def _after_fork() -> None:

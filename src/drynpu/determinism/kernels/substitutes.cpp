@@ -1,7 +1,6 @@
 // The level in force, and the kernel that stands in for each operator. The device's boxed kernel asks for both.
 #include <ATen/Context.h>
 #include <ATen/native/Resize.h>
-#include <ATen/ops/linear_native.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
@@ -188,25 +187,10 @@ Substitute substitute_for(const c10::OperatorHandle& op) {
   };
 }
 
-// torch adds the bias before rounding only if the input is contiguous, and a slice is so only in a batch of one.
-at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const std::optional<at::Tensor>& bias) {
-  if (level_now() < 2 || !bias || !bias->defined() || input.dim() == 0 || input.layout() != at::kStrided) {
-    return at::native::linear(input, weight, bias);
-  }
-  return input.dim() == 1 ? at::native::linear(input.unsqueeze(0), weight, bias).squeeze(0)
-                          : at::native::linear(input.contiguous(), weight, bias);
-}
-
 } // namespace
 
 DRYNPU_API void drynpu_treat(const char* family, int treatment) {
   treatments[family] = static_cast<Treatment>(treatment);
-}
-
-DRYNPU_API void drynpu_govern_linear() {
-  for (const auto key : {c10::DispatchKey::PrivateUse1, c10::DispatchKey::AutogradPrivateUse1}) {
-    (new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__))->impl("linear", TORCH_FN(linear));
-  }
 }
 
 DRYNPU_API void drynpu_set_process_level(int level) {

@@ -20,7 +20,7 @@ def key_of(graph_module: Any) -> tuple[Any, ...]:
     # Dynamo's graph gives `drynpu::meet` nodes their lines. The graphs made from it hold those that they need.
     nodes = graph_module.graph.nodes if isinstance(graph_module, torch.fx.GraphModule) else ()
     is_dynamos = any("example_value" in node.meta for node in nodes)
-    return _revision(), core.settings().chip, sorted(policy().allowed), is_dynamos and lines.of_graph(graph_module)
+    return _revision(), core.profile().digest, sorted(policy().allowed), is_dynamos and lines.of_graph(graph_module)
 
 
 @cache

@@ -18,7 +18,10 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map, tree_map_only
 
+from drynpu.ascend.rules import RULES
 from drynpu.device import core
+from drynpu.device.rules import evaluator
+from drynpu.device.rules.install import GATED
 
 _KEYS = torch._C.DispatchKey
 _GUESS = 2  # for a size that depends on the data
@@ -33,7 +36,8 @@ class KernelCall(NamedTuple):
 def kernel_calls(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[KernelCall]:
     is_kernel, composite_key = _kernels_of(op)
     calls = [KernelCall(op, args, kwargs)] if is_kernel else []
-    if composite_key is None:
+    is_refused = is_kernel and any(RULES[rule].severity == "error" for rule, _ in evaluator.of_traced(op, args, kwargs))
+    if composite_key is None or is_refused:
         return calls
     described = tree_map(_describe, (args, kwargs))
     return calls + _expand(op, composite_key, _Arguments(described), core.native.in_kernel())
@@ -48,12 +52,10 @@ def _kernels_of(op: OpOverload) -> tuple[bool, Any]:
 
     if op.is_view or not torch._C._dispatch_has_kernel(op.name()):
         return False, None
-    if op is torch.ops.aten._to_copy.default:  # the device's kernel is torch's, behind a check
-        return True, _KEYS.CompositeExplicitAutograd
-    if has(_KEYS.PrivateUse1):
+    if has(_KEYS.PrivateUse1) and op.name() not in GATED:
         return True, None
     composites = _KEYS.CompositeExplicitAutogradNonFunctional, _KEYS.CompositeExplicitAutograd
-    return False, next(filter(has, composites), None)
+    return op.name() in GATED, next(filter(has, composites), None)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from drynpu.determinism import levels
 from drynpu.determinism.operators import first_level_on_device
 from drynpu.device.compile import lines, verdicts
 from drynpu.device.compile.opaque import tensors_in, twin_of
+from drynpu.device.rules.install import GATED
 
 _TRANSFERS = ("aten::_foreach_copy", "aten::_to_copy", "aten::copy", "prims::device_put")
 
@@ -78,7 +79,8 @@ def core_composites() -> set[OpOverload]:
 
 def composite(op: OpOverload, key: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Runs the core's kernel, which meets its rules where no graph is in sight."""
-    if op is torch.ops.aten.matmul.default:  # only torch's kernel in Python takes symbolic shapes
+    # Where torch has a kernel in Python, only that one takes symbolic shapes.
+    if op.name() in GATED and torch._C.DispatchKey.CompositeImplicitAutograd in op.py_kernels:
         if verdicts.is_tracing():
             _judge(op, args, kwargs)
         return op.decompose(*args, **kwargs)

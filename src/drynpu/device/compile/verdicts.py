@@ -24,7 +24,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from drynpu.device import core
 from drynpu.device.compile import lines
 from drynpu.device.compile.kernel_calls import kernel_calls
-from drynpu.device.rules import enforce, screen
+from drynpu.device.rules import enforce, evaluator
 from drynpu.device.untraced import untraced
 
 # Only the real call can tell, so the device goes on judging these.
@@ -63,9 +63,15 @@ def _setting(name: str, value: Any) -> Iterator[None]:
         setattr(_state, name, before)
 
 
-def muted() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
     """For work that has been judged already, or that eager code does not do."""
-    return _setting("is_muted", True)
+    remembered = core.native.remember_verdicts(False)  # or the core would count its notes, unasked
+    try:
+        with _setting("is_muted", True):
+            yield
+    finally:
+        core.native.remember_verdicts(remembered)
 
 
 def is_compiling() -> bool:
@@ -108,12 +114,13 @@ def judge(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
         with muted():
             calls = kernel_calls(op, args, kwargs)
         for call in calls:
-            screen.judge_now(*call)
+            for rule, facts in evaluator.of_traced(*call, torch._C._current_graph_task_id() != _state.outer_task):
+                enforce.refuse(rule, **facts)
 
 
 def is_watched(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
     with muted():
-        return any(screen.is_watched(*call) for call in kernel_calls(op, args, kwargs))
+        return any(op.namespace == "aten" and evaluator.of_traced(*call) for call in kernel_calls(op, args, kwargs))
 
 
 @contextlib.contextmanager

@@ -114,7 +114,7 @@ class Recording:
             with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
                 for name, place, tensor, captured in self.constants:
                     if repr(tensor.tolist()) != captured:
-                        enforce.meet("capture-host-constant", place=place, operator=name)
+                        enforce.refusal("capture-host-constant", place=place, operator=name)
                 _run(self.steps, starts)
         finally:
             core.native.draw_privately(0)

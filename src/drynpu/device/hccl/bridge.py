@@ -11,10 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from drynpu.device.core import Bridge
 from drynpu.device.untraced import untraced
 from drynpu.native_build import NativeLibrary
 
 Handle = Any  # a c10d.Work in the form that operators take
+
+_native = Bridge("drynpu_hccl")
 
 
 def backend_library() -> NativeLibrary:
@@ -33,7 +36,7 @@ def load(issue: Callable[..., Handle]) -> torch.library.Library:
 def new_backend(number: int, store: dist.Store, rank: int, size: int) -> Any:
     # Only a group can hand a backend to Python, so it passes through a spare one.
     carrier = dist.ProcessGroup(store, rank, size)
-    torch.ops.drynpu_hccl.attach_backend.default(carrier.boxed(), number)
+    _native.attach_backend(carrier.boxed(), number)
     return carrier._get_backend(torch.device("npu"))
 
 
@@ -44,10 +47,10 @@ def new_promise(
 
     With a `card`, whatever waits for that card waits for the promise too.
     """
-    promise, work = torch.ops.drynpu_hccl.new_promise.default(results, card, stream, batch)
+    promise, work = _native.new_promise(results, card, stream, batch)
     return promise, work
 
 
 def complete(promise: Handle, error: str | None, report_if_unseen: bool = False) -> None:
     """Runs the callbacks of the work's future, and wakes whoever waits."""
-    torch.ops.drynpu_hccl.complete.default(promise, error, report_if_unseen)
+    _native.complete(promise, error, report_if_unseen)

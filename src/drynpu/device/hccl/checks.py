@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from drynpu.device.hccl import refusals
 from drynpu.device.hccl.refusals import refuse
 from drynpu.device.hccl.request import Request
+from drynpu.device.rules.evaluator import judge
 
 _LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
@@ -30,8 +31,7 @@ def carriable(request: Request) -> None:
     for tensor in request.tensors:
         if tensor.device.type != "npu" or tensor.layout != torch.strided:
             refuse("hccl-host-or-sparse", request)
-        if tensor.dtype not in refusals.DTYPE_NAMES:
-            refuse("hccl-dtype", request, dtype=tensor.dtype)
+        judge("hccl::any", {"tensor": tensor}, call=request, dtype=tensor.dtype)
 
 
 def contiguous(request: Request, tensors: Sequence[Tensor]) -> None:
@@ -81,14 +81,14 @@ def peer(request: Request) -> None:
         refuse("hccl-peer", request, peer=request.peer, size=request.size)
 
 
-def reducible(request: Request, function: str, dtypes: Collection[torch.dtype]) -> None:
-    dtype = request.inputs[0].dtype
-    if dtype not in dtypes:
-        refuse("hccl-reduce-dtype", request, function=function, dtype=refusals.DTYPE_NAMES.get(dtype, dtype))
+def reducible(request: Request, function: str) -> None:
+    tensor = request.inputs[0]
+    facts = {"call": request, "function": function, "dtype": refusals.DTYPE_NAMES.get(tensor.dtype, tensor.dtype)}
+    judge("hccl::reduce_scatter" if "scatter" in function else "hccl::reduce", {"tensor": tensor}, **facts)
     if request.op in refusals.REFUSED_OPS:
         refuse("hccl-reduce-op", request, op=request.op)
-    if request.op == "PREMUL_SUM" and dtype not in refusals.PREMULTIPLIABLE:
-        refuse("hccl-premul-dtype", request)
+    if request.op == "PREMUL_SUM":
+        judge("hccl::premul_sum", {"tensor": tensor}, **facts)
 
 
 def split_counts(request: Request, tensor: Tensor, splits: Sequence[int]) -> list[int]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from drynpu.device.aliases import on_host
 from drynpu.device.hccl import checks, reductions
 from drynpu.device.hccl.link import Link, Parcels
-from drynpu.device.hccl.refusals import REDUCIBLE, SCATTER_REDUCIBLE, refuse
+from drynpu.device.hccl.refusals import refuse
 from drynpu.device.hccl.request import Request, dtype_name
 
 
@@ -95,7 +95,7 @@ def _all_reduce(request: Request) -> Plan:
 def _all_reduce_coalesced(request: Request) -> Plan:
     if len(request.inputs) != 1 or not request.inputs[0].is_contiguous():
         checks.alike(request, request.inputs)
-    checks.reducible(request, "allreduce", REDUCIBLE)
+    checks.reducible(request, "allreduce")
     tensors = _flat(request.inputs)
     return _elementwise(request, lambda link: reductions.all_reduce(link, tensors, request.op, request.factor))
 
@@ -103,7 +103,7 @@ def _all_reduce_coalesced(request: Request) -> Plan:
 def _reduce(request: Request) -> Plan:
     checks.single(request, request.inputs)
     checks.peer(request)
-    checks.reducible(request, "reduce", REDUCIBLE)
+    checks.reducible(request, "reduce")
     (tensor,) = _flat(request.inputs)
     return _elementwise(request, lambda link: reductions.reduce(link, tensor, request.peer, request.op, request.factor))
 
@@ -173,7 +173,7 @@ def _reduce_scatter(request: Request) -> Plan:
     checks.single(request, request.outputs)
     checks.alike(request, request.inputs)
     checks.one_card(request, "reduce_scatter")
-    checks.reducible(request, "reduce_scatter", SCATTER_REDUCIBLE)
+    checks.reducible(request, "reduce_scatter")
     inputs, count = on_host(request.inputs), request.outputs[0].numel()
     if len({tensor.shape for tensor in inputs}) > 1:
         checks.one_for_each_rank(request, inputs, "reduce_scatter")
@@ -194,7 +194,7 @@ def _reduce_scatter_tensor(request: Request) -> Plan:
             refuse("hccl-scatter-size", request)
     if len(request.inputs) != 1:
         checks.alike(request, request.inputs)
-    checks.reducible(request, "_reduce_scatter_base", SCATTER_REDUCIBLE)
+    checks.reducible(request, "_reduce_scatter_base")
     return _scattered_reduction(request, _in_equal_parts(request, request.inputs))
 
 
@@ -202,7 +202,7 @@ def _reduce_scatter_tensor_uneven(request: Request) -> Plan:
     checks.contiguous(request, request.tensors)
     if request.outputs[0].dtype != request.inputs[0].dtype:
         refuse("hccl-gather-dtype", request)
-    checks.reducible(request, "reduce_scatter_tensor_uneven", SCATTER_REDUCIBLE)
+    checks.reducible(request, "reduce_scatter_tensor_uneven")
     return _scattered_reduction(request, _in_splits(request, request.inputs[0], request.input_splits))
 
 

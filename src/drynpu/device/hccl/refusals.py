@@ -27,11 +27,6 @@ DTYPE_NAMES = {
     torch.float8_e4m3fn: "at::ScalarType::Float8_e4m3fn",
     torch.float8_e5m2: "at::ScalarType::Float8_e5m2",
 }
-SCATTER_REDUCIBLE = frozenset(
-    {torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32}
-)
-REDUCIBLE = SCATTER_REDUCIBLE | {torch.bool, torch.uint8}  # all_reduce and reduce carry these two as int32
-PREMULTIPLIABLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 REFUSED_OPS = frozenset({"BAND", "BOR", "BXOR"})
 CONFIG_TYPES = {  # of Options.hccl_config; HCCL ignores other keys
     **dict.fromkeys(("hccl_buffer_size", "hccl_exec_timeout", "hccl_op_expansion_mode", "hccl_sdma_qos"), int),
@@ -48,6 +43,5 @@ def refuse(rule: str, call: object, **facts: Any) -> None:
 def record(rule: str, text: str, place: Place | None = None) -> tuple[str, bool]:
     """For a call that has failed, whatever the policy: its error, and whether the rule is on."""
     brief = text.partition("\ngloo said")[0].removeprefix("hccl: ").replace(".\n  ", ". ").replace("\n  ", "; ")
-    return enforce.meet(
-        rule, place=None if place == NOWHERE else place, brief=brief, detail=text
-    ) or text, not enforce.is_allowed(rule)
+    error = enforce.refusal(rule, place=None if place == NOWHERE else place, brief=brief, detail=text)
+    return str(error or text), not enforce.is_allowed(rule)

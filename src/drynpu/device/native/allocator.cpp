@@ -8,7 +8,7 @@
 
 #include "host_memory.h"
 #include "kernel_scope.h"
-#include "rules.h"
+#include "verdicts.h"
 #include "sharing.h"
 #include "torch_compat.h"
 #include "waits.h"
@@ -67,10 +67,9 @@ void release(void* context) {
   }
 }
 
-// Raises the ledger's error through its rule, or returns if the card may be overdrawn.
-void meet_out_of_memory(const c10::Error& error) {
-  const std::string refusal = judge("out-of-memory", "", error.what_without_backtrace());
-  TORCH_CHECK_WITH(OutOfMemoryError, refusal.empty(), refusal);
+// Returns if the card may be overdrawn.
+void refuse_for_memory(const c10::Error& error) {
+  refuse("out-of-memory", "", error.what_without_backtrace());
 }
 
 Ledger::Block* charge(c10::DeviceIndex card, size_t bytes) {
@@ -80,7 +79,7 @@ Ledger::Block* charge(c10::DeviceIndex card, size_t bytes) {
     if (wait_for_pending_work(card) || collect_sent_memory()) {
       return charge(card, bytes);
     }
-    meet_out_of_memory(error);
+    refuse_for_memory(error);
     return ledgers[card].charge(bytes, current_stream(card), /*overdraw=*/true);
   }
 }
@@ -91,7 +90,7 @@ void require_room(c10::DeviceIndex card, size_t bytes) {
       ledger(card).require_room(bytes);
     }
   } catch (const c10::OutOfMemoryError& error) {
-    wait_for_pending_work(card) || collect_sent_memory() ? require_room(card, bytes) : meet_out_of_memory(error);
+    wait_for_pending_work(card) || collect_sent_memory() ? require_room(card, bytes) : refuse_for_memory(error);
   }
 }
 

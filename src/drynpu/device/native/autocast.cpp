@@ -1,17 +1,19 @@
 // Autocast as one boxed kernel: torch's templates would take longer to compile than the rest of the core.
-#include "autocast.h"
-
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
 #include <span>
 
 #include "cards.h"
-#include "rules.h"
+#include "kernel_scope.h"
+#include "verdicts.h"
+#include "registration.h"
 #include "torch_compat.h"
 
 namespace drynpu {
 namespace {
+
+enum class CastPolicy { kLowerPrecision, kFloat32, kFloat32UnlessGiven, kWidest, kRefused };
 
 constexpr auto kAutocastKey = c10::DispatchKey::AutocastPrivateUse1;
 
@@ -72,7 +74,7 @@ class AutocastKernel final : public c10::OperatorKernel {
         cast_all(values, widest(values));
         break;
       case CastPolicy::kRefused:
-        meet("autocast-bce", op.schema().name());
+        in_kernel() ? void() : refuse("autocast-bce", op.schema().name());
         cast_all(values, at::kFloat);
     }
     op.callBoxed(stack);
@@ -90,11 +92,13 @@ torch::Library* open_autocast_library() {
 
 } // namespace
 
-void register_autocast(const char* operator_name, CastPolicy policy) {
+void register_autocast(const std::string& overload, const std::string& policy) {
+  using enum CastPolicy;
+  const std::map<std::string, CastPolicy> named{
+      {"lower-precision", kLowerPrecision}, {"float32", kFloat32}, {"float32-unless-given", kFloat32UnlessGiven},
+      {"widest", kWidest}, {"refused", kRefused}};
   static torch::Library* const library = open_autocast_library();
-  if (c10::Dispatcher::singleton().findSchema(torch::jit::parseName(std::string("aten::") + operator_name))) {
-    library->impl(operator_name, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutocastKernel>(policy)));
-  }
+  library->impl(overload.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutocastKernel>(named.at(policy))));
 }
 
 } // namespace drynpu

@@ -5,8 +5,9 @@
 
 #include <mutex>
 
+#include "conversion.h"
 #include "host_call.h"
-#include "leniency.h"
+#include "prefilter.h"
 #include "widening.h"
 
 namespace drynpu {
@@ -16,9 +17,10 @@ using Substitute = std::function<bool(c10::Stack&, int level)>;
 using LevelFunction = int (*)();
 using FindSubstitute = void (*)(const c10::OperatorHandle&, Substitute&);
 void use_substitutes(LevelFunction level, FindSubstitute find);
+int deterministic_level();
 
-// What an operator's schema says about its arguments, worked out once.
-struct Plan {
+// What an operator's schema and the profile say about it, worked out once.
+struct OperatorInfo {
   enum class Kind : uint8_t { kTensor, kTensorList, kGenerator, kDevice };
   struct Argument {
     size_t position;
@@ -26,22 +28,19 @@ struct Plan {
     Parameter parameter;
   };
 
-  explicit Plan(const c10::OperatorHandle& op);
+  explicit OperatorInfo(const c10::OperatorHandle& op);
 
   // The kernel that stands in for the CPU's at the deterministic level in force, if any, and that level.
   std::pair<const Substitute*, int> substitute() const;
-
-  bool is_torchs_own() const {
-    return std::string_view(name).starts_with("aten::");
-  }
 
   c10::OperatorHandle op;
   const char* name;
   size_t argument_count;
   size_t result_count;
   MatrixWork matrix_work;
-  Screen screen;
-  Leniency leniency;
+  const Prefilter& prefilter;
+  bool runs_on_host; // as the card does with an operator for which it has no kernel
+  Conversion conversion;
   std::vector<Argument> arguments;
 
  private:
@@ -56,8 +55,8 @@ class BoxedKernel final : public c10::OperatorKernel {
 
  private:
   const c10::DispatchKeySet host_key_;
-  std::once_flag planned_;
-  std::optional<Plan> plan_;
+  std::once_flag described_;
+  std::optional<OperatorInfo> info_;
 };
 
 // For operators that are defined later, such as a library's own.

@@ -1,11 +1,12 @@
-// Composite operators never reach the boxed kernel under their own names. A gate stands in front of one that has to.
+// A composite operator never reaches the boxed kernel under its own name, so a gate stands in front of each that the
+// profile names. It stands above autograd as well, and so also sees the calls that are traced.
 #pragma once
 
 #include <string>
 
 namespace drynpu {
 
-// The card has one kernel for this composite, so the steps of torch's version do not count.
-void run_whole(const std::string& overload);
+// False for an operator that has a kernel on the device, since each of those asks its prefilter.
+bool add_gate(const std::string& overload);
 
 } // namespace drynpu

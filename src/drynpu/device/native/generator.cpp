@@ -7,7 +7,8 @@
 #include <cstring>
 
 #include "cards.h"
-#include "rules.h"
+#include "kernel_scope.h"
+#include "verdicts.h"
 #include "torch_compat.h"
 #include "waits.h"
 
@@ -25,8 +26,8 @@ thread_local uint64_t private_start = 0;
 thread_local std::unordered_map<uint64_t, State> private_states; // by generator
 
 void refuse_in_capture(const char* attempt) {
-  if (capture) {
-    meet("capture-generator", c10::str("Cannot ", attempt, " during NPU graph capture"));
+  if (capture && !in_kernel()) {
+    refuse("capture-generator", c10::str("Cannot ", attempt, " during NPU graph capture"));
   }
 }
 
@@ -85,8 +86,8 @@ class CardGenerator final : public c10::GeneratorImpl {
  private:
   void move_to(State next) {
     TORCH_CHECK(next.offset % kOffsetUnit == 0, "offset must be a multiple of 4");
-    if (capture && next.seed != current_seed()) {
-      meet(
+    if (capture && !in_kernel() && next.seed != current_seed()) {
+      refuse(
           "capture-generator",
           "set_current_seed can be called during stream capture only if new seed is the same as the original seed");
     }
@@ -127,9 +128,8 @@ const at::Generator& default_generator(c10::DeviceIndex card) {
   return generator;
 }
 
-void set_default_generator(c10::GeneratorImpl* generator) {
-  default_generators[generator->device().index()] =
-      at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
+void set_default_generator(const at::Generator& generator) {
+  default_generators[generator.device().index()] = generator;
 }
 
 at::Generator draw_host_generator(const at::Generator& generator) {

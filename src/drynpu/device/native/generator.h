@@ -9,7 +9,7 @@ at::Generator new_generator(c10::DeviceIndex card);
 const at::Generator& default_generator(c10::DeviceIndex card);
 
 // Python creates the default generators, so that torch.npu.default_generators are the same objects.
-void set_default_generator(c10::GeneratorImpl* generator);
+void set_default_generator(const at::Generator& generator);
 
 // A private CPU generator for one operator call, determined by `generator`'s state. Advances the offset.
 at::Generator draw_host_generator(const at::Generator& generator);

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "cards.h"
+#include "profile.h"
 #include "waits.h"
 
 namespace drynpu {
@@ -50,9 +51,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return stream_on(device, 0);
   }
   c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
-    // The card hands out streams from a pool of 32, which also bounds the allocator's per-stream caches.
+    // The card hands out streams from a pool, which also bounds the allocator's per-stream caches.
     static std::atomic<uint32_t> created{0};
-    return stream_on(device, 1 + created++ % 32);
+    return stream_on(device, 1 + created++ % facts.streams_in_pool);
   }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*high_priority*/) const override {
     return getNewStream(device, 0);

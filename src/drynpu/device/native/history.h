@@ -15,7 +15,7 @@ using Stack = std::shared_ptr<torch::CapturedTraceback>;
 
 class History {
  public:
-  // What gets a Python stack. In the order of runtime/snapshots.py.
+  // What gets a Python stack.
   enum Stacks { kOfNothing, kOfBlocks, kOfAllocations, kOfEverything };
 
   struct Entry {

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "host_memory.h"
+#include "verdicts.h"
 
 namespace drynpu {
 namespace {
@@ -204,6 +205,7 @@ const at::Tensor& HostCall::lend(const at::Tensor& tensor, const Parameter& para
   const bool anywhere =
       placement == Placement::kAnywhere || (placement == Placement::kCardOrAnyScalar && tensor.dim() == 0);
   if (device.type() != kNpu) {
+    writes_to_host_ |= parameter.written && placement == Placement::kCardOrHost;
     const bool host_is_fine = placement == Placement::kCardOrHost || (tensor.dim() == 0 && !parameter.written);
     if (!anywhere && !(device.is_cpu() && host_is_fine) && !stranger_name_) {
       stranger_name_ = parameter.name;
@@ -215,7 +217,7 @@ const at::Tensor& HostCall::lend(const at::Tensor& tensor, const Parameter& para
     use_card(device.index(), parameter.name);
   }
   writes_ |= parameter.written;
-  traits_.add(tensor);
+  dtypes_ |= uint64_t{1} << static_cast<int>(tensor.scalar_type());
   return tensor.is_sparse() ? lend_sparse(tensor, parameter) : lend_dense(tensor, parameter);
 }
 
@@ -232,7 +234,7 @@ void HostCall::check_devices() {
   if (card_ < 0) {
     card_ = checked_card(-1);
   }
-  if (stranger_name_) {
+  if (stranger_name_ && !writes_to_host_) {
     refuse_device(stranger_device_, stranger_name_);
   }
 }
@@ -242,7 +244,7 @@ void HostCall::refuse_device(c10::Device other, const char* parameter_name) cons
       "Expected all tensors to be on the same device, but found at least two devices, ", c10::Device(kNpu, card_),
       " and ", other, "! (when checking argument '", parameter_name, "' of ", operator_name_, ")");
   TORCH_CHECK(other.is_cpu() || other.type() == kNpu, detail); // only these can be computed on anyway
-  meet("device-mismatch", operator_name_, detail);
+  refuse("device-mismatch", operator_name_, detail);
 }
 
 HostCall::Loan& HostCall::next_loan() {

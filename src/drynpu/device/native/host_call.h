@@ -7,7 +7,6 @@
 #include <c10/util/SmallVector.h>
 
 #include "allocator.h"
-#include "rules.h"
 
 namespace drynpu {
 
@@ -43,8 +42,9 @@ class HostCall {
 
   // Raises unless the arguments lent so far may be used together. Call it before the kernel.
   void check_devices();
-  const Traits& traits() const {
-    return traits_;
+  // A bit for each ScalarType among the card's tensors.
+  uint64_t dtypes() const {
+    return dtypes_;
   }
   c10::DeviceIndex card() const {
     return card_;
@@ -70,7 +70,8 @@ class HostCall {
   const char* operator_name_;
   c10::DeviceIndex card_ = -1;
   bool writes_ = false;
-  Traits traits_;
+  bool writes_to_host_ = false; // and so may read from there too
+  uint64_t dtypes_ = 0;
   const char* stranger_name_ = nullptr; // the first argument that is on no card and has to be
   c10::Device stranger_device_ = c10::kCPU;
   Loans& loans_;

@@ -4,18 +4,12 @@
 
 #include "cards.h"
 #include "notice.h"
+#include "profile.h"
 #include "torch_compat.h"
 
 namespace drynpu {
 namespace {
 
-constexpr size_t kMiB = 1 << 20;
-constexpr size_t kPadding = 32;
-constexpr size_t kBlockUnit = 512;
-constexpr size_t kLargestSmallBlock = kMiB;
-constexpr size_t kSmallSegment = 2 * kMiB;
-constexpr size_t kMediumSegment = 20 * kMiB;
-constexpr size_t kOwnSegmentFrom = 10 * kMiB;
 constexpr size_t kExbibyte = size_t{1} << 60;
 
 thread_local int64_t pools_of_thread[kMaxCards] = {};
@@ -26,18 +20,18 @@ size_t round_up(size_t size, size_t unit) {
 
 size_t block_size(size_t bytes) {
   TORCH_CHECK_WITH(OutOfMemoryError, bytes < kExbibyte, "NPU out of memory. Tried to allocate more than 1EB memory.");
-  return round_up(bytes + kPadding, kBlockUnit);
+  return round_up(bytes + facts.request_padding, facts.block_unit);
 }
 
 bool is_small(size_t size) {
-  return size <= kLargestSmallBlock;
+  return size <= facts.largest_small_block;
 }
 
 size_t segment_size(size_t size) {
   if (is_small(size)) {
-    return kSmallSegment;
+    return facts.small_segment;
   }
-  return size < kOwnSegmentFrom ? kMediumSegment : round_up(size, 2 * kMiB);
+  return size < facts.own_segment_from ? facts.medium_segment : round_up(size, facts.own_segment_unit);
 }
 
 size_t pool_index(bool small) {
@@ -107,7 +101,9 @@ void Ledger::keep_timeline(Timeline* timeline) {
 
 Ledger::Block* Ledger::charge(size_t bytes, c10::StreamId stream, bool overdraw) {
   static std::once_flag first_use;
-  std::call_once(first_use, notice, "This chip's allocator adds 32 bytes of padding to every request.");
+  std::call_once(first_use, [] {
+    notice(c10::str("This chip's allocator adds ", facts.request_padding, " bytes of padding to every request.").c_str());
+  });
   const size_t size = block_size(bytes);
   const Change change(*this, History::kOfBlocks);
   overdrawing_ = overdraw;
@@ -235,7 +231,7 @@ Ledger::Block* Ledger::take_cached(size_t size, c10::StreamId stream, int64_t po
   }
   Block* block = *found;
   // A block above max_split_size is never split, so it only serves requests of about its size.
-  if (block->size >= max_split_size_ && (size < max_split_size_ || block->size >= size + kMediumSegment)) {
+  if (block->size >= max_split_size_ && (size < max_split_size_ || block->size >= size + facts.medium_segment)) {
     return nullptr;
   }
   uncache(block);
@@ -285,7 +281,7 @@ void Ledger::unmap_block(Block* block) {
 
 void Ledger::split(Block* block, size_t size) {
   const size_t rest = block->size - size;
-  if (block->small ? rest < kBlockUnit : rest <= kLargestSmallBlock || size >= max_split_size_) {
+  if (block->small ? rest < facts.block_unit : rest <= facts.largest_small_block || size >= max_split_size_) {
     return;
   }
   auto* tail = new Block{
@@ -314,7 +310,7 @@ void Ledger::grow_mapping(size_t size) {
   const bool small = is_small(size);
   const auto shortfall = [&] {
     const size_t needed = mapped_in_use_[small] + size;
-    return needed > mapped_[small] ? round_up(needed - mapped_[small], small ? kSmallSegment : kMediumSegment) : 0;
+    return needed > mapped_[small] ? round_up(needed - mapped_[small], small ? facts.small_segment : facts.medium_segment) : 0;
   };
   if (shortfall() && !fits(shortfall())) {
     ++stats_.num_alloc_retries;
@@ -351,7 +347,7 @@ void Ledger::uncache(Block* block) {
 
 void Ledger::release_cached() {
   for (const bool small : {false, true}) {
-    const size_t kept = round_up(mapped_in_use_[small], small ? kSmallSegment : kMediumSegment);
+    const size_t kept = round_up(mapped_in_use_[small], small ? facts.small_segment : facts.medium_segment);
     adjust(stats_.reserved_bytes, small, -static_cast<int64_t>(std::exchange(mapped_[small], kept) - kept));
   }
   release_segments();

@@ -5,6 +5,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "host_call.h"
+#include "prefilter.h"
 #include "waits.h"
 
 namespace drynpu::primitives {
@@ -27,35 +28,12 @@ class OnCard {
   const c10::DeviceIndex previous_ = current_card();
 };
 
-// A contiguous copy between the host and a card is a plain transfer; any other takes a kernel on the card.
-void check_copy(const at::Tensor& target, const at::Tensor& source) {
-  const bool on_card = target.is_privateuseone() && source.is_privateuseone();
-  if (target.dim() > kHighestCopyRank && (on_card || !(target.is_privateuseone() ? target : source).is_contiguous())) {
-    meet("copy-rank", "copy", "", {.rank = target.dim()});
-  }
-  if (on_card && target.dtype() != source.dtype()) {
-    for (const at::Tensor* side : {&target, &source}) {
-      if (at::isFloat8Type(side->scalar_type())) {
-        Traits traits;
-        traits.add(*side);
-        meet("float8-cast", "copy", "", traits);
-      }
-    }
-  }
-}
-
 } // namespace
 
 at::Tensor empty(
     c10::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
     std::optional<at::Device> device, std::optional<bool> pin_memory, std::optional<at::MemoryFormat> memory_format) {
   const OnCard on_card(device, pin_memory);
-  if (memory_format == at::MemoryFormat::ChannelsLast || memory_format == at::MemoryFormat::ChannelsLast3d) {
-    meet("channels-last", "empty", "Only c10::MemoryFormat::Contiguous is supported for a new npu tensor.");
-  }
-  if (dtype && at::isComplexType(*dtype)) {
-    meet("complex-jit", "empty");
-  }
   return at::detail::empty_generic(size, card_allocator(), kCardKeys, c10::dtype_or_default(dtype), memory_format);
 }
 
@@ -70,7 +48,6 @@ at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool non_blocking)
   if (wait_watchers) {
     watch_copy(self, source, non_blocking);
   }
-  check_copy(self, source);
   HostCall call("aten::copy_");
   const at::Tensor& target = call.lend(self, {.name = "self", .written = true, .placement = Placement::kAnywhere});
   at::native::copy_(const_cast<at::Tensor&>(target), call.lend(source, {.name = "src", .placement = Placement::kAnywhere}));
@@ -106,8 +83,10 @@ void record_stream(at::Tensor&, at::Stream) {}
 
 template <c10::DispatchKey host_key>
 void run_in_place(const c10::OperatorHandle& op, c10::Stack* stack) {
+  const std::span<const c10::IValue> arguments(stack->end() - op.schema().arguments().size(), stack->end());
+  Prefilter::of(op.operator_name()).check(arguments);
   c10::OptionalDeviceGuard guard;
-  for (const c10::IValue& value : torch::jit::last(*stack, op.schema().arguments().size())) {
+  for (const c10::IValue& value : arguments) {
     const bool is_tensor = value.isTensor() && value.toTensor().defined();
     const c10::Device device = is_tensor ? value.toTensor().device() : value.isDevice() ? value.toDevice() : c10::kCPU;
     if (device.type() == kNpu) {

@@ -10,13 +10,17 @@
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/bmm_ops.h>
 #include <ATen/ops/cat_ops.h>
+#include <ATen/ops/copy_ops.h>
 #include <ATen/ops/div_ops.h>
+#include <ATen/ops/empty_ops.h>
+#include <ATen/ops/empty_strided_ops.h>
 #include <ATen/ops/fill_ops.h>
 #include <ATen/ops/lerp_ops.h>
 #include <ATen/ops/mean_ops.h>
 #include <ATen/ops/mm_ops.h>
 #include <ATen/ops/mul_ops.h>
 #include <ATen/ops/native_dropout_native.h>
+#include <ATen/ops/native_dropout_ops.h>
 #include <ATen/ops/neg_ops.h>
 #include <ATen/ops/pow_ops.h>
 #include <ATen/ops/rsqrt_ops.h>
@@ -25,13 +29,13 @@
 #include <ATen/ops/sub_ops.h>
 #include <ATen/ops/sum_ops.h>
 #include <ATen/ops/view_native.h>
+#include <ATen/ops/view_ops.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
 #include <unordered_set>
 
 #include "boxed_kernel.h"
-#include "kernel_scope.h"
 #include "primitives.h"
 #include "unboxed_kernel.h"
 
@@ -58,6 +62,10 @@ constexpr const char* kRunWholeOnHost[] = {
     "_convolution", "convolution_backward", "_nnpack_spatial_convolution", "binary_cross_entropy_with_logits", "repeat",
     "conj_physical_", "mode.values", "kaiser_window", "kaiser_window.periodic", "kaiser_window.beta"};
 
+std::string short_name(const c10::OperatorName& name) {
+  return c10::toString(name).substr(kPrefix.size());
+}
+
 // One dispatch key's kernels. The first kernel given for an operator stands.
 class Table {
  public:
@@ -75,12 +83,14 @@ class Table {
     add(name, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(host_key_)));
   }
 
+  template <class Op, auto kernel>
+  void add_checked() {
+    add(short_name({Op::name, Op::overload_name}).c_str(), TORCH_FN((Checked<Op, kernel>::run)));
+  }
+
   template <class... Ops>
   void add_unboxed() {
-    const auto short_name = [](const char* name, const char* overload) {
-      return c10::toString(c10::OperatorName(name, overload)).substr(kPrefix.size());
-    };
-    (add(short_name(Ops::name, Ops::overload_name).c_str(), TORCH_FN(UnboxedKernel<Ops>::run)), ...);
+    (add(short_name({Ops::name, Ops::overload_name}).c_str(), TORCH_FN(UnboxedKernel<Ops>::run)), ...);
   }
 
   // A fallback alone would lose to composite kernels, which are slower and round differently.
@@ -89,7 +99,7 @@ class Table {
     for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
       const auto op = name.name.starts_with(kPrefix) ? dispatcher.findSchema(name) : std::nullopt;
       if (op && op->hasKernelForDispatchKey(host_key_) && !op->hasKernelForDispatchKey(key_)) {
-        add_boxed(c10::toString(name).substr(kPrefix.size()).c_str());
+        add_boxed(short_name(name).c_str());
       }
     }
   }
@@ -108,25 +118,25 @@ torch::CppFunction in_place() {
 
 void register_dense() {
   Table table(DispatchKey::PrivateUse1, DispatchKey::CPU);
-  table.add("empty.memory_format", TORCH_FN(primitives::empty));
-  table.add("empty_strided", TORCH_FN(primitives::empty_strided));
-  table.add("copy_", TORCH_FN(primitives::copy_));
+  namespace ops = at::_ops;
+  table.add_checked<ops::empty_memory_format, primitives::empty>();
+  table.add_checked<ops::empty_strided, primitives::empty_strided>();
+  table.add_checked<ops::copy_, primitives::copy_>();
   table.add("set_", TORCH_FN(primitives::set_empty_));
   table.add("_lazy_clone", TORCH_FN(primitives::lazy_clone));
   table.add("_nested_tensor_from_mask_left_aligned", TORCH_FN(primitives::mask_suits_nesting));
   table.add("record_stream", TORCH_FN(primitives::record_stream));
-  table.add("view", TORCH_FN(at::native::view));
+  table.add_checked<ops::view, at::native::view>();
   table.add("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
   table.add("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
   // It takes no generator, so on aliases it would draw from the host's.
-  table.add("native_dropout", TORCH_FN(at::native::native_dropout_cpu));
+  table.add_checked<ops::native_dropout, at::native::native_dropout_cpu>();
   for (const char* name : kDeviceGeneric) {
     table.add(name, in_place<DispatchKey::CPU>());
   }
   for (const char* name : kRunWholeOnHost) {
     table.add_boxed(name);
   }
-  namespace ops = at::_ops;
   table.add_unboxed<
       ops::add_Tensor, ops::add__Tensor, ops::sub_Tensor, ops::mul_Tensor, ops::mul__Tensor, ops::div_Tensor,
       ops::div__Tensor, ops::neg, ops::sqrt, ops::rsqrt, ops::pow_Tensor_Scalar, ops::silu, ops::mean_dim,
@@ -155,36 +165,13 @@ void ensure_autograd_fallback() {
   }
 }
 
-std::vector<at::Tensor> host_aliases(std::vector<at::Tensor> tensors) {
-  std::transform(tensors.begin(), tensors.end(), tensors.begin(), host_alias);
-  return tensors;
-}
-
-std::vector<at::Tensor> card_aliases(std::vector<at::Tensor> tensors, int64_t card) {
-  for (at::Tensor& tensor : tensors) {
-    tensor = card_alias(tensor, static_cast<c10::DeviceIndex>(card));
-  }
-  return tensors;
-}
-
-// For device/aliases.py. With a catch-all kernel, autograd and dispatch modes do not see them.
-void register_aliasing() {
-  auto* library = new torch::Library(torch::Library::FRAGMENT, "drynpu", std::nullopt, __FILE__, __LINE__);
-  library->def("host_aliases(Tensor[] tensors) -> Tensor[]", TORCH_FN(host_aliases));
-  library->def("card_aliases(Tensor[] tensors, int card) -> Tensor[]", TORCH_FN(card_aliases));
-  library->def("enter_kernel() -> int", TORCH_FN(enter_kernel));
-  library->def("leave_kernel(int mark, Tensor[] results) -> ()", TORCH_FN(leave_kernel));
-  library->def("in_kernel() -> bool", TORCH_FN(in_kernel));
-}
-
 } // namespace
 
 void register_operators() {
   ensure_autograd_fallback();
-  register_aliasing();
   register_dense();
   register_sparse();
-  register_composite_rules();
+  register_composites();
   for (const DispatchKey key : {DispatchKey::PrivateUse1, DispatchKey::AutogradPrivateUse1}) {
     Table(key, DispatchKey::CPU).add("_has_compatible_shallow_copy_type", TORCH_FN(primitives::can_swap_data));
   }

@@ -41,3 +41,16 @@ namespace torch::utils {
 TORCH_API void device_lazy_init(at::DeviceType device_type);
 TORCH_API void set_requires_device_init(at::DeviceType device_type, bool value);
 } // namespace torch::utils
+
+// From Python's stable interface, likewise.
+struct _object;
+extern "C" {
+int PyGILState_Ensure();
+void PyGILState_Release(int);
+_object* PyEval_GetFrame();
+_object* PyFrame_GetBack(_object*);
+_object* PyFrame_GetCode(_object*);
+int PyFrame_GetLineNumber(_object*);
+void Py_IncRef(_object*);
+void Py_DecRef(_object*);
+}

@@ -15,18 +15,18 @@ class UnboxedKernel<Op, Result(Arguments...)> {
  public:
   static Result run(Arguments... arguments) {
     static const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
-    static const Plan plan(op);
+    static const OperatorInfo info(op);
     auto& first = std::get<0>(std::tie(arguments...));
-    if (wait_watchers || plan.substitute().first || !is_plain(plan, first)) {
+    if (wait_watchers || info.substitute().first || !is_plain(info, first)) {
       static const auto boxed = c10::BoxedKernel::makeFromFunctor(std::make_unique<BoxedKernel>(c10::DispatchKey::CPU));
       return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(boxed, op, kHost, arguments...);
     }
-    HostCall call(plan.name);
-    const Plan::Argument* next = plan.arguments.data();
+    info.prefilter.check_unboxed(arguments...);
+    HostCall call(info.name);
+    const OperatorInfo::Argument* next = info.arguments.data();
     // Braces, because they evaluate in order.
     std::tuple<decltype(lend(call, next, arguments))...> lent{lend(call, next, arguments)...};
     call.check_devices();
-    plan.screen.check(call.traits());
     Result result = std::apply([](auto&... values) -> Result { return Op::redispatch(kHost, values...); }, lent);
     if constexpr (std::is_reference_v<Result>) { // in place
       call.write_back();
@@ -42,15 +42,15 @@ class UnboxedKernel<Op, Result(Arguments...)> {
   static constexpr c10::DispatchKeySet kHost{c10::DispatchKey::CPU};
 
   template <class First>
-  static bool is_plain(const Plan& plan, const First& first) {
+  static bool is_plain(const OperatorInfo& info, const First& first) {
     if constexpr (std::is_same_v<First, at::Tensor>) {
-      return plan.matrix_work == MatrixWork::kNone || !is_widened(first.scalar_type());
+      return info.matrix_work == MatrixWork::kNone || !is_widened(first.scalar_type());
     }
     return true;
   }
 
   template <class Value>
-  static decltype(auto) lend(HostCall& call, const Plan::Argument*& next, Value& value) {
+  static decltype(auto) lend(HostCall& call, const OperatorInfo::Argument*& next, Value& value) {
     using Plain = std::remove_const_t<Value>;
     static_assert(!std::is_same_v<Plain, std::optional<at::Tensor>> && !std::is_same_v<Plain, at::TensorList>);
     if constexpr (std::is_same_v<Plain, at::Tensor>) {

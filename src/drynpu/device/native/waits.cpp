@@ -8,7 +8,7 @@
 #include "kernel_scope.h"
 #include "notice.h"
 #include "pinned.h"
-#include "rules.h"
+#include "verdicts.h"
 
 namespace drynpu {
 namespace {
@@ -92,8 +92,8 @@ void refuse_unrecorded(std::string_view name) {
       capture ? "with dispatch modes switched off." : "on the captured stream by another thread.");
 }
 
-void set_sync_debug_mode(int64_t number) {
-  const auto mode = static_cast<SyncDebugMode>(number);
+void set_sync_debug_mode(const std::string& name) {
+  const auto mode = name == "error" ? SyncDebugMode::kError : name == "warn" ? SyncDebugMode::kWarn : SyncDebugMode::kOff;
   wait_watchers += (mode != SyncDebugMode::kOff) - (sync_debug_mode.exchange(mode) != SyncDebugMode::kOff);
 }
 
@@ -138,12 +138,12 @@ void note_wait(const std::string& cause, WaitFor what) {
     return;
   }
   if (capture && what != WaitFor::kUncapturedStream) {
-    meet("capture-sync", cause);
+    refuse("capture-sync", cause);
   }
   if (what != WaitFor::kEventOrCard && sync_debug_mode == SyncDebugMode::kWarn) {
     notice("called a synchronizing NPU operation");
   } else if (what != WaitFor::kEventOrCard && sync_debug_mode == SyncDebugMode::kError) {
-    meet("sync-debug", cause);
+    refuse("sync-debug", cause);
   }
 }
 

@@ -13,8 +13,7 @@ import torch
 
 from drynpu.ascend.dtypes import DTYPE_CONSTANTS
 from drynpu.ascend.operators import SCHEMAS, Schema
-from drynpu.ascend.other_chips import OTHER_CHIPS
-from drynpu.device import missing
+from drynpu.device import core, missing
 from drynpu.device.ops.formats import get_npu_format
 from drynpu.device.untraced import untraced
 
@@ -40,9 +39,9 @@ def define(schema: Schema, kernels_of: Callable[[str], Any]) -> None:
     text = schema.text.removeprefix(f"{schema.namespace}::")
     library.define(text, tags=[torch.Tag.nondeterministic_seeded] if schema.kind == "random" else [])
     if schema.kind == "composite":
-        library.impl(overload, kernel("composite"), "CompositeImplicitAutograd")
+        library.impl(overload, kernel("compute"), "CompositeImplicitAutograd")
         return
-    library.impl(overload, kernel("device"), "PrivateUse1")
+    library.impl(overload, kernel("compute"), "PrivateUse1")
     library.impl(overload, kernel("autograd"), "Autograd", with_keyset=True)
     torch.library.register_fake(f"{schema.namespace}::{overload}", kernel("fake"), lib=library)
     if schema.kind == "in-place":
@@ -57,9 +56,10 @@ def register() -> None:
 
 def exports() -> dict[str, Any]:
     """What `torch_npu` holds of this package, once it is registered."""
+    elsewhere = {name.removeprefix("npu::"): chip for name, chip in core.profile().of_kind("other-chip").items()}
     return {
         **DTYPE_CONSTANTS,
-        **{name: missing.only_on(chip, f"torch_npu.{name}") for name, chip in OTHER_CHIPS.items()},
+        **{name: missing.only_on(chip, f"torch_npu.{name}") for name, chip in elsewhere.items()},
         **{schema.name: getattr(getattr(torch.ops, schema.namespace), schema.name) for schema in SCHEMAS},
         "get_npu_format": get_npu_format,
     }

@@ -45,6 +45,7 @@ class Call:
     """Every check passes over an optional argument that was not given."""
 
     device: torch.device
+    is_nested = True  # a step of another kernel, or only traced
     results: Sequence[Any]  # as planned, or in a backward as computed
 
     if TYPE_CHECKING:
@@ -58,11 +59,16 @@ class Call:
         self.operator = operator
 
     def fail(self, problem: str) -> NoReturn:
-        raise RuntimeError(enforce.meet("fused-arguments", operator=self.operator, detail=problem))
+        enforce.fail("fused-arguments", operator=self.operator, detail=problem)
 
     def require(self, condition: object, problem: str) -> None:
         if not condition:
             self.fail(problem)
+
+    def require_on_card(self, condition: object, problem: str) -> None:
+        """`require`, for a limit of the card's beyond which we can still compute."""
+        if not (condition or self.is_nested):
+            enforce.refuse("fused-limit", operator=self.operator, detail=problem)
 
     def refuse(self, option: str) -> NoReturn:
         raise NotImplementedError(f"{self.operator}: {option} is not implemented in drynpu.")

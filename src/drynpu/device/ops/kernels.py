@@ -13,9 +13,11 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from drynpu.ascend.operators import NAMESPACES
+from drynpu.device import core
 from drynpu.device.kernel_scope import one_kernel
 from drynpu.device.ops.call import Call, Out
 from drynpu.device.ops.registry import Backward, Operator
+from drynpu.device.rules import evaluator
 
 # The vendor gives these operators no autocast policy: they take what they are handed. So must their formulas.
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
@@ -70,6 +72,8 @@ class Kernels:
     def begin(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         arguments = self.bind(args, kwargs)
         call, device = Call(self.operator.name, arguments), None
+        call.is_nested = core.native.in_kernel()
+        evaluator.judge(self.op.name().removeprefix("aten::"), arguments)
         for name, tensor in _tensors(arguments):
             if name in self.operator.host_arguments:
                 call.require(not tensor.is_npu, f"the {name} tensor must be on CPU")  # type: ignore[attr-defined]
@@ -84,17 +88,16 @@ class Kernels:
             call.results = self.operator.plan(call)
         return call
 
-    @one_kernel
-    def composite(self, /, *args: Any, **kwargs: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
-            return self.operator.formula(self.begin(args, kwargs))
+    def compute(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.run_formula(self.begin(args, kwargs))
 
     @one_kernel
-    def device(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = self.begin(args, kwargs)
+    def run_formula(self, call: Call) -> Any:
         with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
-            results = _as_sequence(self.operator.formula(call))
-            return self.pack([_conform(*pair) for pair in zip(results, call.results, strict=True)])
+            results = self.operator.formula(call)
+            if not self.operator.plan:
+                return results
+            return self.pack([_conform(*pair) for pair in zip(_as_sequence(results), call.results, strict=True)])
 
     def fake(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self.begin(args, kwargs)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from drynpu.ascend import CANN_VERSION, TORCH_NPU_VERSION
+from drynpu.device import core
 from drynpu.device.profiler import folders
 from drynpu.device.profiler.messages import HOST_TIME, checked, warn, warn_once
 from drynpu.device.profiler.options import ProfilerActivity, Request
@@ -85,8 +85,8 @@ class Session:
         rank = _rank()
         info = {
             "config": {"common_config": self._common_config(), "experimental_config": vars(self.request.config)},
-            "torch_npu_version": TORCH_NPU_VERSION,
-            "cann_version": CANN_VERSION,
+            "torch_npu_version": core.profile().facts.torch_npu_version,
+            "cann_version": core.profile().facts.cann_version,
             "drynpu": HOST_TIME,
             **({} if rank is None else {"rank_id": rank}),
         }

@@ -1,1 +1,1 @@
-"""Applies `drynpu.ascend.rules`: the native core screens every call, and only a match reaches Python."""
+"""Holds each call against the profile. The core filters calls first, so that few reach Python."""

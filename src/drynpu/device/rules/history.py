@@ -23,13 +23,13 @@ def _follow_recorder() -> None:
     sink = recorder()
     for card, physical_id in enumerate(_physical_ids):
         memory = sink.timeline(physical_id, core.settings().memory) if sink else None
-        core.call("keep_timeline", card, ctypes.addressof(ctypes.c_char.from_buffer(memory)) if memory else 0)
+        core.native.keep_timeline(card, ctypes.addressof(ctypes.c_char.from_buffer(memory)) if memory else 0)
         _timelines[card] = memory
 
 
 def _stop() -> None:
     for card in _timelines:
-        core.call("keep_timeline", card, 0)
+        core.native.keep_timeline(card, 0)
 
 
 on_change.append(_follow_recorder)

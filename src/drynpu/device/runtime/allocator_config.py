@@ -19,7 +19,7 @@ state = SimpleNamespace(expandable=False)
 
 
 def set_fraction(card: int, fraction: float) -> None:
-    core.call("set_memory_fraction", card, fraction)
+    core.native.set_memory_fraction(card, fraction)
     fractions[card] = fraction
 
 
@@ -45,7 +45,7 @@ class Options(NamedTuple):
             state.expandable = self.expandable
         max_split = -1 if self.max_split_mib is None else int(self.max_split_mib * 2**20)
         for card in cards:
-            core.call("configure_allocator", card, state.expandable, max_split)
+            core.native.configure_allocator(card, state.expandable, max_split)
             if self.fraction is not None:
                 set_fraction(card, self.fraction)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,10 +52,10 @@ def _living(references: list[StorageWeakRef]) -> list[torch.UntypedStorage]:
     return [storage for storage in storages if storage is not None]
 
 
-def attached_storage(device: DeviceLike, native_function: str, *arguments: int) -> torch.UntypedStorage:
+def attached_storage(device: DeviceLike, attach: Callable[..., None], *arguments: object) -> torch.UntypedStorage:
     _lazy_init()
     storage = torch.UntypedStorage(0, device=torch.device("npu", checked_index(device)))
-    core.call(native_function, storage._cdata, *arguments)
+    attach(storage, *arguments)
     return storage
 
 
@@ -71,7 +71,7 @@ def tensor_like(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Te
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     """A storage that keeps the bytes which `storage` has now, even if that one is resized or freed."""
-    return attached_storage(storage.device, "attach_weak_alias", storage._cdata)
+    return attached_storage(storage.device, core.native.attach_weak_alias, storage)
 
 
 def _weak_ref_tensor(tensor: torch.Tensor) -> torch.Tensor:
@@ -87,7 +87,7 @@ def _weak_ref_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 def _construct_storage_from_data_pointer(data_ptr: int, device: torch.device, size_bytes: int) -> torch.UntypedStorage:
     """The caller has to keep the memory alive."""
-    note_address(storage := attached_storage(device, "attach_address", data_ptr, size_bytes))
+    note_address(storage := attached_storage(device, core.native.attach_address, data_ptr, size_bytes))
     return storage
 
 

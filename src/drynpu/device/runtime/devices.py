@@ -15,7 +15,7 @@ DeviceLike = Any  # an index, a string, a torch.device, a torch.npu.device, or N
 
 
 def device_count() -> int:
-    return core.ask("card_count")[0]
+    return core.native.card_count()
 
 
 def is_available() -> bool:
@@ -24,7 +24,7 @@ def is_available() -> bool:
 
 def current_device() -> int:
     _lazy_init()
-    return core.ask("current_card")[0]
+    return core.native.current_card()
 
 
 def _get_device_index(device: DeviceLike, optional: bool = False, allow_cpu: bool = False) -> int:
@@ -61,7 +61,7 @@ def _exchange_device(index: int) -> int:
     if index < 0:
         return -1
     previous = current_device()
-    core.call("set_current_card", min(index, 2**31))
+    core.native.set_current_card(min(index, 2**31))
     return previous
 
 

@@ -98,7 +98,7 @@ def _share_npu_(storage: Any) -> tuple[Any, ...]:
         _wait_until_unused(storage)
         outbox = _outbox_of(os.getpid())
         aliases, address = borrowed.aliases_of(storage), storage.data_ptr()
-        (offset,) = core.ask("send_storage", storage._cdata, outbox.file, outbox.token, borrowed.can_move(storage))
+        offset = core.native.send_storage(storage, outbox.file, outbox.token, borrowed.can_move(storage))
         if storage.data_ptr() != address:
             aliases.move = address, storage.data_ptr()
             aliases.sent = borrowed.bytes_of(storage) if aliases.is_in_graph else None
@@ -118,7 +118,7 @@ def _new_shared_npu(device: DeviceLike, handle: bytes, size: int, offset: int, *
             "As on the card, the sender has to be on this machine, and to live until the tensor is received."
         ) from None
     try:
-        return borrowed.attached_storage(device, "attach_sent", file, int(token), offset, size)
+        return borrowed.attached_storage(device, core.native.attach_sent, file, int(token), offset, size)
     finally:
         os.close(file)
 
@@ -130,4 +130,4 @@ def _release_ipc_counter_npu(handle: bytes, offset: int, *, device: DeviceLike =
 
 def ipc_collect() -> None:
     _lazy_init()
-    core.call("collect_sent")
+    core.native.collect_sent()

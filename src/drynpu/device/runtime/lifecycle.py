@@ -29,7 +29,7 @@ class _State:
         self.lock = threading.RLock()
         if self.initialized:
             self.initialized, self.in_bad_fork = False, True
-            core.call("require_lazy_init")
+            core.native.require_lazy_init()
 
 
 state = _State()
@@ -84,19 +84,19 @@ def _lazy_init() -> None:
         finally:
             state.initializing = False
             if not state.initialized:
-                core.call("require_lazy_init")
+                core.native.require_lazy_init()
 
 
 def _initialize() -> None:
-    core.call("initialize")
+    core.native.initialize()
     state.visible_devices = _visible_devices()
     if not state.default_generators:
-        cards = range(*core.ask("card_count"))
+        cards = range(core.native.card_count())
         allocator_config.apply_from_environment(cards)
         state.default_generators = tuple(torch.Generator(f"npu:{card}") for card in cards)
         for generator in state.default_generators:
             generator.seed()
-            core.call("set_default_generator", generator._cdata)  # type: ignore[attr-defined]
+            core.native.set_default_generator(generator)
     history.record([physical_id(card) for card in range(len(state.default_generators))])
     while state.queued:
         state.queued.pop(0)()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -14,19 +14,7 @@ from drynpu.device.runtime import allocator_config, streams
 from drynpu.device.runtime.devices import DeviceLike, _get_device_index, checked_index, device_count
 from drynpu.device.runtime.lifecycle import _lazy_call, _lazy_init, is_initialized
 
-# In the order that native/api.cpp writes them.
-_POOLED = (
-    *("allocation", "segment", "active", "inactive_split"),
-    *("allocated_bytes", "reserved_bytes", "active_bytes", "inactive_split_bytes", "requested_bytes"),
-)
 _POOLS = ("all", "small_pool", "large_pool")
-STAT_FIELDS = ("current", "peak", "allocated", "freed")
-_UNPOOLED = ("oversize_allocations", "oversize_segments")
-_COUNTERS = (
-    *("num_alloc_retries", "num_ooms", "max_split_size"),
-    *("num_sync_all_streams", "num_device_alloc", "num_device_free"),
-)
-_VALUE_COUNT = (len(_POOLED) * len(_POOLS) + len(_UNPOOLED)) * len(STAT_FIELDS) + len(_COUNTERS)
 
 _raw_allocations: dict[int, torch.UntypedStorage] = {}
 
@@ -35,41 +23,30 @@ def _card(device: DeviceLike) -> int:
     return _get_device_index(device, optional=True)
 
 
-def memory_stats_as_nested_dict(device: DeviceLike = None) -> dict[str, Any]:
-    if not is_initialized():
-        return {}
-    values = iter(core.ask("memory_stats", _card(device), count=_VALUE_COUNT))
-
-    def stat() -> dict[str, int]:
-        return {field: next(values) for field in STAT_FIELDS}
-
-    return {
-        **{name: {pool: stat() for pool in _POOLS} for name in _POOLED},
-        **{name: stat() for name in _UNPOOLED},
-        **{name: next(values) for name in _COUNTERS},
-        "num_oom_rejections": 0,  # counts an allocator option that is not modelled
-    }
-
-
-def _flatten(stats: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
+def nested(stats: dict[str, int]) -> dict[str, Any]:
+    """From names such as `allocated_bytes.all.peak`."""
+    tree: dict[str, Any] = {}
     for name, value in stats.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
+        *branches, leaf = name.split(".")
+        reduce(lambda level, branch: level.setdefault(branch, {}), branches, tree)[leaf] = value
+    return tree
 
 
-def flatten(stats: dict[str, Any]) -> OrderedDict[str, int]:
-    return OrderedDict(sorted(_flatten(stats)))
+def _stats(device: DeviceLike) -> dict[str, int]:
+    # The last counts an allocator option that is not modelled.
+    return {**core.native.memory_stats(_card(device)), "num_oom_rejections": 0} if is_initialized() else {}
+
+
+def memory_stats_as_nested_dict(device: DeviceLike = None) -> dict[str, Any]:
+    return nested(_stats(device))
 
 
 def memory_stats(device: DeviceLike = None) -> OrderedDict[str, int]:
-    return flatten(memory_stats_as_nested_dict(device))
+    return OrderedDict(sorted(_stats(device).items()))
 
 
 def _total(device: DeviceLike, name: str, field: str) -> int:
-    stats = memory_stats_as_nested_dict(device)
-    return int(stats[name]["all"][field]) if stats else 0
+    return _stats(device).get(f"{name}.all.{field}", 0)
 
 
 def memory_allocated(device: DeviceLike = None) -> int:
@@ -95,16 +72,16 @@ def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
 
 
 def reset_peak_memory_stats(device: DeviceLike = None) -> None:
-    core.call("reset_peaks", _card(device))
+    core.native.reset_peaks(_card(device))
 
 
 def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
-    core.call("reset_totals", _card(device))
+    core.native.reset_totals(_card(device))
 
 
 def empty_cache() -> None:
     if is_initialized():
-        core.call("empty_cache")
+        core.native.empty_cache()
 
 
 def empty_virt_addr_cache() -> None:

@@ -22,7 +22,7 @@ def new_pool_id() -> tuple[int, int]:
 
 def _close(number: int) -> None:
     for card in range(device_count()):
-        core.call("close_pool", card, number)
+        core.native.close_pool(card, number)
 
 
 class MemPool:
@@ -33,7 +33,7 @@ class MemPool:
         self._id = new_pool_id()
         self._users = 1
         for card in range(device_count()):
-            core.call("open_pool", card, self._id[1])
+            core.native.open_pool(card, self._id[1])
         weakref.finalize(self, _close, self._id[1])
 
     @property
@@ -51,10 +51,10 @@ class MemPool:
 def use_mem_pool(pool: MemPool, device: DeviceLike = None) -> Iterator[None]:
     """Sends this thread's allocations on one card to `pool`."""
     card = checked_index(device)
-    (previous,) = core.ask("exchange_pool", card, pool.id[1])
+    previous = core.native.exchange_pool(card, pool.id[1])
     pool._users += 1
     try:
         yield
     finally:
         pool._users -= 1
-        core.ask("exchange_pool", card, previous)
+        core.native.exchange_pool(card, previous)

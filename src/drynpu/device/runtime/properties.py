@@ -12,7 +12,6 @@ from functools import cache
 
 import torch
 
-from drynpu.ascend import CANN_VERSION
 from drynpu.device import core
 from drynpu.device.rules import enforce
 from drynpu.device.runtime.devices import DeviceLike, checked_index
@@ -58,7 +57,7 @@ def get_device_properties(device_name: DeviceLike = None) -> _NPUDevicePropertie
         cube_core_num=chip.cube_cores,
         vector_core_num=chip.vector_cores,
         multi_processor_count=chip.vector_cores,
-        L2_cache_size=chip.l2_cache,
+        L2_cache_size=chip.l2_cache_mib * 2**20,
         uuid=uuid.uuid5(uuid.NAMESPACE_OID, f"drynpu {physical_id(index)}"),
     )
 
@@ -89,7 +88,7 @@ def get_soc_version() -> int:
 
 def get_cann_version(module: str = "CANN") -> str:
     """As on the card, a component that is not installed gives an empty string."""
-    return CANN_VERSION if module == "CANN" else ""
+    return core.profile().facts.cann_version if module == "CANN" else ""
 
 
 def is_bf16_supported(including_emulation: bool = False) -> bool:

@@ -21,11 +21,11 @@ def _status(done: object) -> int:
 
 
 def npuHostRegister(ptr: int, size: int, flags: int) -> int:
-    return _status(ptr and size > 0 and core.ask("pin_range", ptr, size)[0])
+    return _status(ptr and size > 0 and core.native.pin_range(ptr, size))
 
 
 def npuHostUnregister(ptr: int) -> int:
-    return _status(core.ask("unpin_range", ptr)[0])
+    return _status(core.native.unpin_range(ptr))
 
 
 def npuStreamCreate(ptr: int) -> int:

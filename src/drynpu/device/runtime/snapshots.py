@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
-import json
 import os
 import pickle
 import sys
@@ -17,8 +15,6 @@ from drynpu.device.runtime import streams
 from drynpu.device.runtime.devices import DeviceLike, device_count
 from drynpu.device.runtime.lifecycle import _lazy_init, is_initialized
 from drynpu.files import write_whole
-
-_CONTEXTS = (None, "state", "alloc", "all")  # in the order of native/history.h
 
 Record = dict[str, Any]
 
@@ -33,7 +29,7 @@ def _record_memory_history(
     """As on the card, it applies to every card. Stacks are Python's: C++ frames would be the simulator's."""
     for name, value, choices in (
         ("state", enabled, ("state", "all", None)),
-        ("context", context, _CONTEXTS),
+        ("context", context, (None, "state", "alloc", "all")),
         ("stacks", stacks, ("python", "all")),
     ):
         if value not in choices:
@@ -42,27 +38,23 @@ def _record_memory_history(
     if not isinstance(max_entries, int) or max_entries < 0:
         raise TypeError(f"max_entries is a count, not {max_entries!r}")
     _lazy_init()
-    _record(_CONTEXTS.index(context) if enabled else 0, min(max_entries, sys.maxsize) if enabled == "all" else 0)
+    _record(context if enabled else None, min(max_entries, sys.maxsize) if enabled == "all" else 0)
     # Tensors are still freed when Python can no longer give a stack. Handlers registered later run first.
     atexit.unregister(_record)
-    atexit.register(_record, 0, sys.maxsize if enabled == "all" else 0)
+    atexit.register(_record, None, sys.maxsize if enabled == "all" else 0)
 
 
-def _record(context: int, max_entries: int) -> None:
+def _record(context: str | None, max_entries: int) -> None:
     for card in range(device_count()):
-        core.call("record_history", card, context, max_entries)
+        core.native.record_history(card, context, max_entries)
 
 
 def _read(card: int) -> tuple[list[Record], list[Record]]:
-    """The rows are those of native/snapshot.h."""
-    text = os.fsdecode(ctypes.string_at(*core.ask("snapshot", card)))
-    segment_rows, entry_rows, frame_rows, stack_rows = json.loads(text, strict=False)
-    frames = [{"filename": filename, "line": line, "name": name} for filename, line, name in frame_rows]
-    stacks = [[frames[number] for number in stack] for stack in stack_rows] + [[]]  # -1 is no stack
+    segment_rows, entry_rows, stack_rows = core.native.snapshot(card)
+    stacks = [[{"filename": file, "line": line, "name": name} for file, line, name in stack] for stack in stack_rows]
 
-    def segment(stream: int, pool: int, small: int, expandable: int, stack: int, rows: list[list[int]]) -> Record:
-        blocks = [block(*row) for row in rows]
-        allocated = sum(block["size"] for block in blocks if block["state"] != "inactive")
+    def segment(row: core.Record, blocks: list[core.Record]) -> Record:
+        allocated = sum(block["size"] for block in blocks if block["requested_size"])
         return {
             "device": card,
             "address": blocks[0]["address"],
@@ -70,27 +62,30 @@ def _read(card: int) -> tuple[list[Record], list[Record]]:
             "allocated_size": allocated,
             "active_size": allocated,
             "requested_size": sum(block["requested_size"] for block in blocks),
-            "stream": streams.handle_of(card, stream),
-            "segment_pool_id": (0, pool),
-            "segment_type": "small" if small else "large",
-            "is_expandable": bool(expandable),
-            "frames": stacks[stack],
-            "blocks": blocks,
+            "stream": streams.handle_of(card, row["stream"]),
+            "segment_pool_id": (0, row["pool"]),
+            "segment_type": "small" if row["small"] else "large",
+            "is_expandable": bool(row["expandable"]),
+            "frames": stacks[row["frames"]],
+            "blocks": list(map(block, blocks)),
         }
 
-    def block(address: int, size: int, requested: int, in_use: int, stack: int) -> Record:
-        state = "active_allocated" if in_use else "inactive"
-        return {"address": address, "size": size, "requested_size": requested, "state": state, "frames": stacks[stack]}
+    def block(row: core.Record) -> Record:
+        return {
+            **row,
+            "state": "active_allocated" if row["requested_size"] else "inactive",
+            "frames": stacks[row["frames"]],
+        }
 
-    def entry(action: str, address: int, size: int, stream: int, pool: int, time_us: int, stack: int) -> Record:
+    def entry(action: str, row: core.Record) -> Record:
         return {
             "action": action,
-            "device_free" if action == "oom" else "addr": address,
-            "size": size,
-            "stream": streams.handle_of(card, stream),
-            "pool_id": (0, pool),
-            "time_us": time_us,
-            "frames": stacks[stack],
+            "device_free" if action == "oom" else "addr": row["address"],
+            "size": row["size"],
+            "stream": streams.handle_of(card, row["stream"]),
+            "pool_id": (0, row["pool"]),
+            "time_us": row["time_us"],
+            "frames": stacks[row["frames"]],
         }
 
     segments = sorted((segment(*row) for row in segment_rows), key=lambda segment: segment["address"])

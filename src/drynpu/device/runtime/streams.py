@@ -23,7 +23,6 @@ from drynpu.device.runtime.lifecycle import _lazy_init
 
 _NPU_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
 _ID_BITS = 16
-_POOLED_STREAMS = 32  # as in native/guard.h
 _FIRST_EXTERNAL_ID = 64
 _IPC_HANDLE_BYTES = 64
 
@@ -215,9 +214,10 @@ def _given_or_current(stream: object, call: str) -> torch.Stream:
 
 
 def _check_exists(card: int, stream_id: int) -> None:
-    core.ask("current_stream", card)  # refuses a card that does not exist
+    core.native.current_stream(card)  # refuses a card that does not exist
     if card < 0 or not (
-        0 <= stream_id <= _POOLED_STREAMS or 0 <= stream_id - _FIRST_EXTERNAL_ID < len(_external_handles)
+        0 <= stream_id <= core.profile().facts.streams_in_pool
+        or 0 <= stream_id - _FIRST_EXTERNAL_ID < len(_external_handles)
     ):
         raise RuntimeError(f"There is no stream with id {stream_id} on npu:{card}.")
 
@@ -240,7 +240,7 @@ def from_handle(handle: int) -> Stream:
 
 def current_stream(device: DeviceLike = None) -> Stream:
     card = _card(device)
-    return _existing(card, *core.ask("current_stream", card))
+    return _existing(card, core.native.current_stream(card))
 
 
 def _npu_getCurrentRawStream(device: int) -> int:
@@ -256,7 +256,7 @@ def set_stream(stream: torch.Stream | None) -> None:
     if stream is not None:
         card = _card(stream.device)
         _exchange_device(card)
-        core.call("set_current_stream", card, stream.stream_id)
+        core.native.set_current_stream(card, stream.stream_id)
 
 
 class StreamContext:

@@ -15,7 +15,7 @@ def set_sync_debug_mode(debug_mode: int | str) -> None:
         debug_mode = _MODES.index(debug_mode)
     if type(debug_mode) is not int or debug_mode not in range(len(_MODES)):
         raise RuntimeError("invalid value of debug_mode, expected one of 0,1,2")
-    core.native.set_sync_debug_mode(debug_mode)
+    core.native.set_sync_debug_mode(_MODES[debug_mode])
     _state["mode"] = debug_mode
 
 

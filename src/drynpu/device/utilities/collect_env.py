@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch.utils import collect_env as torch_env
 
-from drynpu.ascend import CANN_VERSION, TORCH_NPU_VERSION
 from drynpu.device import core
 from drynpu.version import __version__
 
@@ -64,11 +63,11 @@ Versions of relevant libraries:
 
 
 def get_cann_version() -> str:
-    return CANN_VERSION
+    return core.profile().facts.cann_version
 
 
 def get_torch_npu_version() -> str:
-    return TORCH_NPU_VERSION
+    return core.profile().facts.torch_npu_version
 
 
 def get_torch_npu_install_path() -> str:
@@ -99,7 +98,7 @@ def get_env_info() -> SystemEnv:
     pip_version, pip_packages = torch_env.get_pip_packages(run)
     return SystemEnv(
         torch_version=torch.__version__,
-        torch_npu_version=TORCH_NPU_VERSION,
+        torch_npu_version=core.profile().facts.torch_npu_version,
         is_debug_build=str(torch.version.debug),
         gcc_version=torch_env.get_gcc_version(run),
         clang_version=torch_env.get_clang_version(run),
@@ -114,7 +113,7 @@ def get_env_info() -> SystemEnv:
         caching_allocator_config=os.environ.get("PYTORCH_NPU_ALLOC_CONF", ""),
         is_xnnpack_available=getattr(torch_env, "is_xnnpack_available", lambda: None)(),
         cpu_info=torch_env.get_cpu_info(run),
-        cann_version=CANN_VERSION,
+        cann_version=core.profile().facts.cann_version,
     )
 
 

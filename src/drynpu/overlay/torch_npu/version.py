@@ -1,1 +1,3 @@
-from drynpu.ascend import TORCH_NPU_VERSION as __version__
+from drynpu.device import core as _core
+
+__version__ = _core.profile().facts.torch_npu_version

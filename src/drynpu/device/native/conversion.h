@@ -5,23 +5,22 @@
 
 namespace drynpu {
 
-// The values of drynpu.ascend.leniency.Leniency.
-enum class Leniency {
+// `ascend/data/tables/conversions.tsv` explains them.
+enum class Conversion {
   kNone, kFloat32Inside, kMixedFloats, kInt32Target, kIntegersAsFloats, kHalfToFloat, kIntegerValues, kBoolAsBytes
 };
 
-void set_leniency(const char* family, Leniency leniency);
-Leniency leniency_of(const std::string& family);
+Conversion conversion_named(const std::string& name);
 
 // `dtypes` has a bit for each ScalarType among the card's tensors.
 bool has_half_precision(uint64_t dtypes);
-bool needs_conversion(Leniency leniency, uint64_t dtypes);
+bool needs_conversion(Conversion conversion, uint64_t dtypes);
 
 // The softmax family's `half_to_float`, and its backward. Returns false for any other call.
 bool run_half_to_float(const c10::OperatorHandle& op, c10::Stack& stack);
 
 // The two take host arguments on the stack, and leave the results there.
-void run_converted(const c10::OperatorHandle& op, Leniency leniency, c10::Stack& stack);
+void run_converted(const c10::OperatorHandle& op, Conversion conversion, c10::Stack& stack);
 void run_or_retry_in_float32(const c10::OperatorHandle& op, c10::Stack& stack);
 
 } // namespace drynpu

@@ -1,14 +1,11 @@
-#include "leniency.h"
+#include "conversion.h"
 
 #include <span>
-#include <unordered_map>
 
 namespace drynpu {
 namespace {
 
 constexpr c10::DispatchKeySet kHostKernel(c10::DispatchKey::CPU);
-
-auto& leniencies = *new std::unordered_map<std::string, Leniency>;
 
 constexpr uint64_t bit_of(at::ScalarType dtype) {
   return uint64_t{1} << static_cast<int>(dtype);
@@ -21,15 +18,15 @@ bool contains(uint64_t dtypes, at::ScalarType dtype) {
 }
 
 // The dtype that the CPU's kernel takes in place of this one.
-at::ScalarType accepted_for(Leniency leniency, at::ScalarType dtype) {
-  switch (leniency) {
-    case Leniency::kInt32Target:
+at::ScalarType accepted_for(Conversion conversion, at::ScalarType dtype) {
+  switch (conversion) {
+    case Conversion::kInt32Target:
       return dtype == at::kInt ? at::kLong : dtype;
-    case Leniency::kIntegersAsFloats:
+    case Conversion::kIntegersAsFloats:
       return dtype == at::kInt ? at::kFloat : dtype;
-    case Leniency::kIntegerValues:
+    case Conversion::kIntegerValues:
       return at::isIntegralType(dtype, /*includeBool=*/false) ? at::kDouble : dtype;
-    case Leniency::kBoolAsBytes:
+    case Conversion::kBoolAsBytes:
       return dtype == at::kBool ? at::kByte : dtype;
     default:
       return dtype == at::kHalf || dtype == at::kBFloat16 ? at::kFloat : dtype;
@@ -38,58 +35,57 @@ at::ScalarType accepted_for(Leniency leniency, at::ScalarType dtype) {
 
 } // namespace
 
-void set_leniency(const char* family, Leniency leniency) {
-  leniencies[family] = leniency;
-}
-
-Leniency leniency_of(const std::string& family) {
-  const auto found = leniencies.find(family);
-  return found == leniencies.end() ? Leniency::kNone : found->second;
+Conversion conversion_named(const std::string& name) {
+  using enum Conversion;
+  return std::map<std::string, Conversion>{
+      {"", kNone}, {"float32-inside", kFloat32Inside}, {"mixed-floats", kMixedFloats}, {"int32-target", kInt32Target},
+      {"integers-as-floats", kIntegersAsFloats}, {"half-to-float", kHalfToFloat}, {"integer-values", kIntegerValues},
+      {"bool-as-bytes", kBoolAsBytes}}.at(name);
 }
 
 bool has_half_precision(uint64_t dtypes) {
   return contains(dtypes, at::kHalf) || contains(dtypes, at::kBFloat16);
 }
 
-bool needs_conversion(Leniency leniency, uint64_t dtypes) {
-  switch (leniency) {
-    case Leniency::kNone:
-    case Leniency::kHalfToFloat:
+bool needs_conversion(Conversion conversion, uint64_t dtypes) {
+  switch (conversion) {
+    case Conversion::kNone:
+    case Conversion::kHalfToFloat:
       return false;
-    case Leniency::kFloat32Inside:
+    case Conversion::kFloat32Inside:
       return has_half_precision(dtypes) && !contains(dtypes, at::kFloat);
-    case Leniency::kMixedFloats:
+    case Conversion::kMixedFloats:
       return has_half_precision(dtypes) && contains(dtypes, at::kFloat);
-    case Leniency::kIntegerValues:
+    case Conversion::kIntegerValues:
       return dtypes && !(dtypes & ~kIntegers);
-    case Leniency::kBoolAsBytes:
+    case Conversion::kBoolAsBytes:
       return dtypes == bit_of(at::kBool);
     default:
       return contains(dtypes, at::kInt);
   }
 }
 
-void run_converted(const c10::OperatorHandle& op, Leniency leniency, c10::Stack& stack) {
+void run_converted(const c10::OperatorHandle& op, Conversion conversion, c10::Stack& stack) {
   const std::vector<c10::Argument>& parameters = op.schema().arguments();
   std::vector<std::pair<at::Tensor, at::Tensor>> written; // each argument, and its stand-in
   std::optional<at::ScalarType> given;
   for (size_t index = 0; index < parameters.size(); ++index) {
     c10::IValue& value = stack[stack.size() - parameters.size() + index];
     const at::Tensor tensor = value.isTensor() ? value.toTensor() : at::Tensor();
-    const bool is_kept = leniency == Leniency::kIntegerValues && parameters[index].name() == "indices";
-    if (tensor.defined() && !is_kept && accepted_for(leniency, tensor.scalar_type()) != tensor.scalar_type()) {
+    const bool is_kept = conversion == Conversion::kIntegerValues && parameters[index].name() == "indices";
+    if (tensor.defined() && !is_kept && accepted_for(conversion, tensor.scalar_type()) != tensor.scalar_type()) {
       given = tensor.scalar_type();
-      value = tensor.to(accepted_for(leniency, *given));
+      value = tensor.to(accepted_for(conversion, *given));
       if (parameters[index].alias_info() && parameters[index].alias_info()->isWrite()) {
         written.emplace_back(tensor, value.toTensor());
       }
     }
   }
-  leniency == Leniency::kInt32Target ? run_or_retry_in_float32(op, stack) : op.redispatchBoxed(kHostKernel, &stack);
+  conversion == Conversion::kInt32Target ? run_or_retry_in_float32(op, stack) : op.redispatchBoxed(kHostKernel, &stack);
   for (const auto& [tensor, stand_in] : written) {
     tensor.resize_as_(stand_in).copy_(stand_in);
   }
-  const bool narrows = given && leniency != Leniency::kMixedFloats && leniency != Leniency::kInt32Target;
+  const bool narrows = given && conversion != Conversion::kMixedFloats && conversion != Conversion::kInt32Target;
   for (c10::IValue& result : std::span(stack.end() - op.schema().returns().size(), stack.end())) {
     if (!result.isTensor() || !result.toTensor().defined()) {
       continue;
@@ -97,7 +93,7 @@ void run_converted(const c10::OperatorHandle& op, Leniency leniency, c10::Stack&
     const auto found = std::ranges::find_if(written, [&](const auto& pair) { return pair.second.is_same(result.toTensor()); });
     if (found != written.end()) {
       result = found->first;
-    } else if (narrows && result.toTensor().scalar_type() == accepted_for(leniency, *given)) {
+    } else if (narrows && result.toTensor().scalar_type() == accepted_for(conversion, *given)) {
       result = result.toTensor().to(*given);
     }
   }
@@ -133,7 +129,7 @@ void run_or_retry_in_float32(const c10::OperatorHandle& op, c10::Stack& stack) {
       throw;
     }
     stack = std::move(untouched);
-    run_converted(op, Leniency::kFloat32Inside, stack);
+    run_converted(op, Conversion::kFloat32Inside, stack);
   }
 }
 
