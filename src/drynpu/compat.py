@@ -6,6 +6,7 @@ torch is imported inside the functions: importing it can boot the device, which 
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -41,6 +42,16 @@ def add_lambda_guard(manager: Any, check: Callable[[Any], bool], reason: str) ->
         manager.add_lambda_guard(check, [reason], None)
     except TypeError:
         manager.add_lambda_guard(check, [reason])
+
+
+def is_symbolic_tracing() -> bool:
+    """Whether `torch.fx.symbolic_trace` is at work. `make_fx` sets the same flag, and newer releases hide it."""
+    import torch
+
+    tracing = torch.fx._symbolic_trace
+    flag = tracing.is_fx_symbolic_tracing() if hasattr(tracing, "is_fx_symbolic_tracing") else tracing.is_fx_tracing()
+    proxy_tensor = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return flag and getattr(proxy_tensor, "_CURRENT_MAKE_FX_TRACER", None) is None
 
 
 def with_fx_traces(snapshot: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -11,13 +13,15 @@ import torch
 from drynpu import compat
 from drynpu.determinism.levels import current_level
 
+_is_counted = ContextVar("is_counted", default=True)
+
 
 def NPU_DETERMINISTIC_LEVEL(builder: Any, guard: Any, *, level: int) -> None:
     """Module-level, so that `aot_compile` can pickle it. Dynamo shows its name as the guard's type."""
     reason = f"torch_npu.npu._get_deterministic_level() == {level}"
     # A lambda on the root manager is also run under skip_guard_eval_unsafe.
     compat.add_lambda_guard(builder.guard_manager.root, lambda _: current_level() == level, reason)
-    builder.guard_manager.npu_deterministic_level = level
+    builder.guard_manager.npu_counted_at_level = level if _is_counted.get() else None
 
 
 def _is_level_guard(guard: Any) -> bool:
@@ -49,5 +53,15 @@ def keeping_level_guard(guard_filter: Callable[..., Sequence[bool]]) -> Callable
     return keep
 
 
-def is_of_current_level(cache_entry: Any) -> bool:
-    return getattr(cache_entry.guard_manager, "npu_deterministic_level", current_level()) == current_level()
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """What is compiled meanwhile counts towards no level's recompile limit."""
+    token = _is_counted.set(False)
+    try:
+        yield
+    finally:
+        _is_counted.reset(token)
+
+
+def counts_at_current_level(cache_entry: Any) -> bool:
+    return getattr(cache_entry.guard_manager, "npu_counted_at_level", current_level()) == current_level()

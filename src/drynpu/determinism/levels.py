@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import threading
 import warnings
 from collections.abc import Iterator
 
 import torch
 
-from drynpu.determinism import native
+from drynpu.determinism import capture, native
 
 HIGHEST_LEVEL = 3
+_SETTER = "a call of set_deterministic_level"
 
 
 class _Scopes(threading.local):
     def __init__(self) -> None:
         self.levels: list[int] = []
+        self.marks: list[capture.Mark | None] = []  # for each that was opened while a graph was traced
 
 
 _scopes = _Scopes()
@@ -26,16 +27,20 @@ _torch_flag = torch._C._get_deterministic_algorithms
 
 
 def checked(level: int) -> int:
-    if isinstance(level, bool) or not hasattr(level, "__index__"):
+    if isinstance(level, bool) or not (isinstance(level, int) or hasattr(level, "__index__")):
         raise TypeError(f"a deterministic level is an integer, not {type(level).__name__}")
     if not 0 <= level <= HIGHEST_LEVEL:
         raise RuntimeError(f"torch_npu.npu.set_deterministic_level supports configuring 0/1/2/3, not {level}.")
-    return operator.index(level)
+    return next(known for known in range(HIGHEST_LEVEL + 1) if known == level)  # a constant, also for Dynamo
 
 
 def set_deterministic_level(level: int) -> None:
     """Also switches `torch.use_deterministic_algorithms` to match, and warns when it does."""
     level = checked(level)
+    if level != current_level():
+        capture.refuse_if_lost(_SETTER)
+        if capture.graph_being_traced() is not None:
+            capture.refuse(_SETTER, "make_fx")
     if level >= 2:
         native.load()
     if _torch_flag() != (level >= 1):
@@ -46,6 +51,9 @@ def set_deterministic_level(level: int) -> None:
         )
         torch.use_deterministic_algorithms(level >= 1)
     _store(level)
+
+
+capture.unscriptable(set_deterministic_level, _SETTER)
 
 
 def current_level() -> int:
@@ -73,15 +81,21 @@ def scope_depth() -> int:
     return len(_scopes.levels)
 
 
-def push_scope(level: int) -> None:
+def scope_mark() -> capture.Mark | None:
+    """Where the innermost scope began, if a graph was being traced."""
+    return _scopes.marks[-1] if _scopes.marks else None
+
+
+def push_scope(level: int, mark: capture.Mark | None = None) -> None:
     if level >= 1 and not native.loaded:
         native.load().drynpu_set_process_level(_process_level)
     _scopes.levels.append(level)
+    _scopes.marks.append(mark)
     _publish_scope()
 
 
 def unwind_scopes(depth: int) -> None:
-    del _scopes.levels[depth:]
+    del _scopes.levels[depth:], _scopes.marks[depth:]
     _publish_scope()
 
 

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from drynpu.determinism import unpromised
 from drynpu.determinism.operators import TREATMENTS
 from drynpu.native_build import NativeLibrary
 
@@ -26,6 +27,8 @@ def load() -> ctypes.CDLL:
             library = KERNELS.load()
             for family, treatment in TREATMENTS.items():
                 library.drynpu_treat(family.encode(), int(treatment))
+            unpromised.register()
+            library.drynpu_govern_composites()
             for connect in devices:
                 connect(_address(library.drynpu_level), _address(library.drynpu_find_substitute))
             loaded = library

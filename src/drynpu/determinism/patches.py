@@ -25,6 +25,23 @@ more_keys: list[Callable[[Any], Any]] = []
 def apply() -> None:
     when_imported("torch._dynamo", _patch_dynamo)
     when_imported("torch._inductor.codecache", _key_caches_on_the_level)
+    when_imported("torch.utils.checkpoint", _recompute_at_the_same_level)
+
+
+def _recompute_at_the_same_level(checkpoint: Any) -> None:
+    """A checkpoint runs its function again in the backward pass, when a scope around it has ended."""
+    forward, generator = checkpoint.CheckpointFunction.forward, checkpoint._checkpoint_without_reentrant_generator
+
+    @wraps(forward)
+    def reentrant(ctx: Any, function: Any, /, *args: Any) -> Any:
+        return forward(ctx, scope.at_this_level(function), *args)
+
+    @wraps(generator)
+    def without_reentry(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return generator(scope.at_this_level(function), *args, **kwargs)
+
+    checkpoint.CheckpointFunction.forward = staticmethod(reentrant)
+    checkpoint._checkpoint_without_reentrant_generator = without_reentry
 
 
 def patch_npu_deterministic_level_cache_keys() -> None:
@@ -86,7 +103,7 @@ def _give_each_level_a_recompile_limit(convert_frame: Any) -> None:
 
     def compute_cache_size(frame: Any, entries: Any, *args: Any, **kwargs: Any) -> Any:
         size = measure(frame, entries, *args, **kwargs)
-        own = filter(guard.is_of_current_level, compat.cache_entries(entries))
+        own = filter(guard.counts_at_current_level, compat.cache_entries(entries))
         size.of_this_level = sum(torch._dynamo.cache_size._has_same_id_matched_objs(frame, entry) for entry in own)
         return size
 

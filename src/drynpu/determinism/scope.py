@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 
-from drynpu.determinism import levels
+from drynpu.determinism import capture, levels
+
+_SCOPE = "npugraph_ex.scope.deterministic"
 
 
 def _scopes_being_traced() -> list[int] | None:
@@ -25,17 +27,44 @@ def _scopes_being_traced() -> list[int] | None:
 
 
 def enter_scope(level: int) -> None:
+    capture.refuse_if_lost(_SCOPE)
     if (traced := _scopes_being_traced()) is None:
-        levels.push_scope(level)
+        levels.push_scope(level, capture.mark())
     else:
         traced.append(level)
 
 
 def exit_scope() -> None:
-    if (traced := _scopes_being_traced()) is None:
-        levels.unwind_scopes(levels.scope_depth() - 1)
-    else:
+    if (traced := _scopes_being_traced()) is not None:
         traced.pop()
+        return
+    if mark := levels.scope_mark():
+        for node in capture.computing_nodes(mark):
+            node.args = (levels.current_level(), node.target, *node.args)  # type: ignore[arg-type]
+            node.target = write_at_level if node.is_impure() else call_at_level
+    levels.unwind_scopes(levels.scope_depth() - 1)
+
+
+def call_at_level(level: int, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _LevelScope(level):
+        return op(*args, **kwargs)
+
+
+@torch.fx.node.has_side_effect
+def write_at_level(level: int, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return call_at_level(level, op, *args, **kwargs)
+
+
+def at_this_level(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, to be run later at the level that is in force now."""
+    level = levels.current_level()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if _get_deterministic_level() == level:
+            return function(*args, **kwargs)
+        return call_at_level(level, function, *args, **kwargs)
+
+    return run
 
 
 def _get_deterministic_level() -> int:
@@ -71,6 +100,9 @@ def deterministic(level: int) -> _LevelScope:
     return _LevelScope(levels.checked(level))
 
 
+capture.unscriptable(deterministic, _SCOPE)
+
+
 def limit_core_num(op_aicore_num: int, op_vectorcore_num: int, stream: Any = None) -> _CoreLimit:
     """On the card this shares out cores, which changes speed and no value. Here it checks the counts."""
     for name, count in (("op_aicore_num", op_aicore_num), ("op_vectorcore_num", op_vectorcore_num)):
@@ -83,7 +115,23 @@ def limit_core_num(op_aicore_num: int, op_vectorcore_num: int, stream: Any = Non
 
 def levels_entered(graph_module: torch.nn.Module) -> set[int]:
     graphs = (module.graph for module in graph_module.modules() if isinstance(module, torch.fx.GraphModule))
-    return {node.args[0] for graph in graphs for node in graph.nodes if node.target is enter_scope}
+    entries = enter_scope, call_at_level, write_at_level
+    return {node.args[0] for graph in graphs for node in graph.nodes if node.target in entries}
+
+
+def inline_regions(graph_module: torch.nn.Module) -> None:
+    """A region of `nested_compile_region` is traced once for all its calls, which may be at different levels."""
+    for module in graph_module.modules() if levels_entered(graph_module) else ():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                if node.target is getattr(torch.ops.higher_order, "invoke_subgraph", False):
+                    node.target = _call_region
+            module.recompile()
+
+
+def _call_region(region: Callable[..., Any], identifier: str, *operands: Any) -> Any:
+    is_packed = len(operands) == 1 and isinstance(operands[0], tuple | list)  # as in torch 2.7
+    return region(*(operands[0] if is_packed else operands))
 
 
 def unwinding(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -75,7 +75,7 @@ Results pointwise(const c10::OperatorHandle& op, Arguments arguments) {
   for (c10::IValue& value : flat) {
     if (is_operand(value, shape)) {
       const at::Tensor& operand = value.toTensor();
-      value = (operand.sizes() == at::IntArrayRef(shape) ? operand : operand.expand(shape)).contiguous();
+      value = (operand.sizes() == at::IntArrayRef(shape) ? operand : operand.expand(shape)).resolve_conj().resolve_neg().contiguous();
     }
   }
   Results results;

@@ -1,6 +1,7 @@
 // The level in force, and the kernel that stands in for each operator. The device's boxed kernel asks for both.
 #include <ATen/Context.h>
 #include <ATen/native/Resize.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
@@ -9,6 +10,7 @@
 
 #include "kernels.h"
 #include "simd.h"
+#include "tasks.h"
 
 #define DRYNPU_API extern "C" __attribute__((visibility("default")))
 
@@ -21,7 +23,8 @@ using Substitute = std::function<bool(c10::Stack&, int level)>;
 // The values of drynpu.determinism.operators.Treatment.
 enum class Treatment {
   kExact, kOrderedWrites, kProduct, kProductPlusBias, kConvolution, kAttention, kReduction, kPointwise,
-  kScaledSum, kAlongLastDimension, kOnContiguous, kGatedLinearUnit, kBatchNorm, kUnpromised
+  kScaledSum, kAlongLastDimension, kOnContiguous, kGatedLinearUnit, kBatchNorm, kExactIfReal, kOnOneThread,
+  kFillsAtRandom, kUnpromised
 };
 
 std::unordered_map<std::string, Treatment> treatments; // by name, without "aten::" or an in-place underscore
@@ -69,11 +72,24 @@ std::optional<c10::OperatorHandle> functional_form(const c10::OperatorHandle& op
   return std::nullopt;
 }
 
-bool has_inexact_tensor(Arguments arguments, bool (*counts)(at::ScalarType)) {
+template <class Test>
+bool any_tensor(Arguments arguments, Test test) {
   return std::ranges::any_of(arguments, [&](const c10::IValue& value) {
-    return value.isTensor() && value.toTensor().defined() && value.toTensor().numel() > 0 &&
-        !value.toTensor().unsafeGetTensorImpl()->is_wrapped_number() && counts(value.toTensor().scalar_type());
+    return value.isList() ? any_tensor({value.toListRef().data(), value.toListRef().size()}, test)
+                          : value.isTensor() && value.toTensor().defined() && test(value.toTensor());
   });
+}
+
+// Among the tensors that hold values, or asked for by a `dtype` argument.
+bool has_dtype(const c10::OperatorHandle& op, Arguments arguments, bool (*counts)(at::ScalarType)) {
+  const auto holds_it = [&](const at::Tensor& tensor) {
+    return tensor.numel() > 0 && !tensor.unsafeGetTensorImpl()->is_wrapped_number() && counts(tensor.scalar_type());
+  };
+  if (any_tensor(arguments, holds_it)) {
+    return true;
+  }
+  const auto position = op.schema().argumentIndexWithName("dtype");
+  return position && arguments[*position].isInt() && counts(arguments[*position].toScalarType());
 }
 
 bool is_inexact(at::ScalarType dtype) {
@@ -84,16 +100,30 @@ bool is_too_wide(at::ScalarType dtype) {
   return is_inexact(dtype) && !is_supported(dtype);
 }
 
+bool is_complex(at::ScalarType dtype) {
+  return at::isComplexType(dtype);
+}
+
+// Warns, through determinism/unpromised.py.
 void admit(const c10::OperatorHandle& op, int level, const char* what) {
-  static std::mutex mutex;
-  static std::unordered_set<std::string> admitted;
-  const std::string name = family_of(op.schema());
-  if (std::lock_guard lock(mutex); !admitted.insert(name + what).second) {
-    return;
-  }
-  TORCH_WARN(
-      "drynpu: deterministic level ", level, " cannot keep its promise for ", name, what,
-      ": its bits may depend on the batch or on the number of threads.");
+  static const auto warn = c10::Dispatcher::singleton().findSchemaOrThrow("drynpu::admit", "");
+  // torch hands a Python kernel's call to any active dispatch mode.
+  const c10::impl::TorchDispatchModeTLS modes = c10::impl::TorchDispatchModeTLS::get_state();
+  const c10::impl::ForceDispatchKeyGuard keys;
+  c10::impl::TorchDispatchModeTLS::set_state({});
+  const auto restore = c10::make_scope_exit([&] { c10::impl::TorchDispatchModeTLS::set_state(modes); });
+  c10::Stack stack{level, family_of(op.schema()) + what};
+  warn.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+}
+
+// Inside a task, torch's kernel does not cut its work into a piece for each thread.
+bool run_on_one_thread(const c10::OperatorHandle& op, c10::Stack& stack) {
+  for_each_task(2, true, [&](int64_t task) {
+    if (task == 0) { // the calling thread's
+      op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    }
+  });
+  return true;
 }
 
 // A few kernels add in whatever order their threads arrive, unless torch's own flag is on.
@@ -115,7 +145,7 @@ Kernel kernel_for(Treatment treatment) {
     case Treatment::kConvolution: return convolution;
     case Treatment::kAttention: return attention;
     case Treatment::kReduction: return reduction;
-    case Treatment::kPointwise: case Treatment::kScaledSum: return pointwise;
+    case Treatment::kPointwise: case Treatment::kScaledSum: case Treatment::kExactIfReal: return pointwise;
     case Treatment::kAlongLastDimension: return along_last_dimension;
     case Treatment::kOnContiguous: case Treatment::kBatchNorm: return on_contiguous;
     case Treatment::kGatedLinearUnit: return gated_linear_unit;
@@ -123,8 +153,8 @@ Kernel kernel_for(Treatment treatment) {
   }
 }
 
-// Puts functional results where an in-place or `out=` overload would have. False if torch is to refuse them.
-bool deliver(const c10::OperatorHandle& op, Arguments arguments, size_t input_count, Results& results) {
+// Puts functional results where an in-place or `out=` overload would have. False if they do not fit there.
+bool deliver(const c10::OperatorHandle& op, Arguments arguments, size_t input_count, bool casts, Results& results) {
   if (!op.schema().is_mutable()) {
     return true;
   }
@@ -132,7 +162,9 @@ bool deliver(const c10::OperatorHandle& op, Arguments arguments, size_t input_co
   const Arguments targets = in_place ? arguments.first(1) : arguments.subspan(input_count);
   for (size_t index = 0; index < targets.size(); ++index) {
     const at::Tensor& target = targets[index].toTensor();
-    if (target.scalar_type() != results[index].scalar_type() || (in_place && target.sizes() != results[index].sizes())) {
+    const at::ScalarType given = results[index].scalar_type();
+    const bool fits = given == target.scalar_type() || (casts && at::canCast(given, target.scalar_type()));
+    if (!fits || (in_place && target.sizes() != results[index].sizes())) {
       return false;
     }
   }
@@ -142,6 +174,26 @@ bool deliver(const c10::OperatorHandle& op, Arguments arguments, size_t input_co
     results[index] = target.copy_(results[index]);
   }
   return true;
+}
+
+// Whether torch's own kernel keeps the promise for this call anyway.
+bool is_exact(const c10::OperatorHandle& op, Treatment treatment, Arguments arguments) {
+  switch (treatment) {
+    case Treatment::kPointwise: // integers can give floats
+      return false;
+    case Treatment::kExactIfReal:
+      return !has_dtype(op, arguments, is_complex);
+    case Treatment::kFillsAtRandom:
+      return !arguments[0].isTensor() ? !arguments[1].isTensor() || op.schema().arguments()[1].is_out()
+                                      : op.schema().is_mutable() && !op.schema().arguments().back().is_out();
+    case Treatment::kScaledSum: { // a plain sum is rounded once, in vectors and out of them
+      const c10::IValue& alpha = arguments[op.schema().argumentIndexWithName("alpha").value_or(0)];
+      return (alpha.isScalar() && alpha.toScalar().equal(1)) || !has_dtype(op, arguments, is_inexact);
+    }
+    default:
+      return !has_dtype(op, arguments, is_inexact) &&
+          !(treatment == Treatment::kUnpromised && op.hasTag(at::Tag::nondeterministic_seeded));
+  }
 }
 
 Substitute substitute_for(const c10::OperatorHandle& op) {
@@ -160,26 +212,31 @@ Substitute substitute_for(const c10::OperatorHandle& op) {
   const Kernel kernel = functional ? kernel_for(treatment) : nullptr;
   return [=](c10::Stack& stack, int level) {
     const Arguments arguments(stack.end() - op.schema().arguments().size(), stack.end());
-    if (level < (is_product ? 2 : 3) || (treatment != Treatment::kPointwise && !has_inexact_tensor(arguments, is_inexact))) {
+    if (level < (is_product ? 2 : 3) || is_exact(op, treatment, arguments)) {
       return false;
     }
-    if (!kernel) {
-      admit(op, level, "");
+    if (treatment == Treatment::kOnOneThread) {
+      return run_on_one_thread(op, stack);
+    }
+    if (!kernel || any_tensor(arguments, [](const at::Tensor& tensor) { return tensor.is_sparse(); })) {
+      admit(op, level, kernel ? " on sparse tensors" : op.schema().name() == "aten::bernoulli_" ? ", as in dropout" : "");
       return false;
     }
     const Arguments inputs = arguments.first(functional->schema().arguments().size());
-    if (treatment == Treatment::kScaledSum && inputs.back().isScalar() && inputs.back().toScalar().equal(1)) {
-      return false; // a plain sum is rounded once, in vectors and out of them
-    }
     if (treatment == Treatment::kBatchNorm && inputs[5].toBool() && inputs[0].toTensor().size(0) > 1) {
       admit(op, level, " in training");
     }
     Results results = kernel(*functional, inputs);
-    if (results.empty() || !deliver(op, arguments, inputs.size(), results)) {
-      if (has_inexact_tensor(arguments, is_too_wide)) {
+    if (results.empty()) {
+      if (has_dtype(op, arguments, is_too_wide) && kernel != pointwise) {
         admit(op, level, " in this dtype");
       }
       return false;
+    }
+    if (!deliver(op, arguments, inputs.size(), /*casts=*/kernel == pointwise, results)) {
+      op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack); // which may well refuse it
+      admit(op, level, " into a tensor of another dtype");
+      return true;
     }
     stack.resize(stack.size() - arguments.size());
     stack.insert(stack.end(), std::make_move_iterator(results.begin()), std::make_move_iterator(results.end()));
@@ -187,10 +244,25 @@ Substitute substitute_for(const c10::OperatorHandle& op) {
   };
 }
 
+// These draw for each sample of a batch, by kernels that otherwise only make new tensors.
+void draw_like(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  if (level_now() == 3 && keys.has_backend(c10::BackendComponent::PrivateUse1Bit)) {
+    admit(op, 3, "");
+  }
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect), stack);
+}
+
 } // namespace
 
 DRYNPU_API void drynpu_treat(const char* family, int treatment) {
   treatments[family] = static_cast<Treatment>(treatment);
+}
+
+DRYNPU_API void drynpu_govern_composites() {
+  auto* above_kernels = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+  for (const char* name : {"rand_like", "randn_like", "randint_like", "randint_like.low_dtype"}) {
+    above_kernels->impl(name, torch::CppFunction::makeFromBoxedFunction<&draw_like>());
+  }
 }
 
 DRYNPU_API void drynpu_set_process_level(int level) {

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import config
+from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
 from drynpu.determinism import levels, scope
-from drynpu.device.compile import memory, opaque, retarget, tracing, verdicts
+from drynpu.device.compile import ahead_of_time, memory, opaque, retarget, tracing, verdicts
 
 # The vendor's code generators. Here each means Inductor's C++ for the host.
 NPU_BACKENDS = ("default", "ascendc", "dvm", "mlir", "triton_experimental")
@@ -32,6 +33,8 @@ def compile_graph(
     patches = dict(config_patches or {})
     level = levels.current_level()
     if _is_on_card(model, inputs):
+        if V.aot_compilation is True:
+            ahead_of_time.refuse_to_compile()
         _check_backend(patches.get("npu_backend"))
         # Random operators draw from the card's generator, as they do eagerly.
         patches["fallback_random"] = True

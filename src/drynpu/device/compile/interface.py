@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from drynpu.determinism import levels, unpromised
 from drynpu.device.runtime import amp, devices, lifecycle, properties, streams
+from drynpu.device.untraced import untraced
 
 # Fixed for the life of the process, or as good as: a tensor's own guard holds its card.
 _CONSTANT = (
@@ -25,6 +27,9 @@ def register(dynamo: Any) -> None:
 
     for function in _CONSTANT:
         dynamo.assume_constant_result(function)
+    # Dynamo ends its graph there, and the code after it is guarded on the new level.
+    untraced(levels.set_deterministic_level)._torchdynamo_disable = True  # type: ignore[attr-defined]
+    untraced(unpromised._admit)
     members = {
         "device": devices.device,
         "Event": streams.Event,

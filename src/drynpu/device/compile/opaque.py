@@ -51,6 +51,8 @@ class Twins(_OpNamespace):
 
 def twin_of(op: OpOverload, args: Sequence[Any]) -> OpOverload:
     """A number can stand for a tensor only in torch's own operators, so such a call has a twin of its own."""
+    if op.namespace == NAMESPACE:
+        return op
     numbers = [
         argument.name
         for argument, value in zip(op._schema.arguments, args, strict=False)

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 
 from drynpu.determinism import patches as determinism_patches
+from drynpu.determinism import scope
+from drynpu.device.compile import ahead_of_time
 from drynpu.device.compile.backends import VENDOR_BACKENDS, graph_backend
 from drynpu.device.rules import enforce
 from drynpu.import_hooks import when_imported
@@ -29,6 +31,9 @@ def apply() -> None:
     when_imported("torch._inductor.codegen.wrapper", _charge_buffers)
     when_imported("torch._inductor.compile_fx", _compile_on_the_host)
     when_imported("torch._inductor.output_code", _call_on_aliases)
+    when_imported("torch._export", _refuse_cards_to_loaded_libraries)
+    for name in ("torch.export.pt2_archive._package", "torch._inductor.package.package"):  # its home before 2.8
+        when_imported(name, _refuse_cards_to_loaded_packages)
     when_imported("torch.nn.attention.flex_attention", _admit_the_device)
 
 
@@ -62,6 +67,7 @@ def _keep_verdicts_in_graphs(aot_autograd: Any) -> None:
         bound = signature.bind(*args, **kwargs)
         partition = bound.arguments.get("partition_fn", signature.parameters["partition_fn"].default)
         bound.arguments["partition_fn"] = verdicts.keeping_verdicts(partition)
+        scope.inline_regions(bound.arguments["mod"])
         with verdicts.under_aot_autograd():
             return compile_module(*bound.args, **bound.kwargs)
 
@@ -234,6 +240,18 @@ def _call_on_aliases(output_code: Any) -> None:
         return call(self, inputs) if placement is None else run_on_host(partial(call, self), placement, inputs)
 
     output_code.CompiledFxGraph.__call__ = call_with_placement
+
+
+def _refuse_cards_to_loaded_libraries(export: Any) -> None:
+    """A library that was compiled for the host does not look at its arguments' device."""
+    load = export.aot_load
+    export.aot_load = wraps(load)(lambda *args, **kwargs: ahead_of_time.host_only(load(*args, **kwargs)))
+
+
+def _refuse_cards_to_loaded_packages(module: Any) -> None:
+    model = module.AOTICompiledModel
+    if model.__module__ == module.__name__:
+        model.__call__, model.load_constants = map(ahead_of_time.host_only, (model.__call__, model.load_constants))
 
 
 def _admit_the_device(flex_attention: Any) -> None:

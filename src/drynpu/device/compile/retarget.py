@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map, tree_map_only
 
 from drynpu import compat
+from drynpu.determinism import scope
 from drynpu.determinism.operators import TREATMENTS, Treatment
 from drynpu.device.aliases import on_card, on_host
 from drynpu.device.compile import lines, opaque, verdicts
@@ -40,7 +41,7 @@ def cards_used(graph: Graph) -> set[int]:
 def obstacle(graph_module: GraphModule) -> str | None:
     """The first operator that cannot be moved to the host."""
     for node in graph_module.graph.nodes:
-        target = node.target
+        target = node.args[1] if node.target in (scope.call_at_level, scope.write_at_level) else node.target
         if isinstance(target, HigherOrderOperator) and target.name() not in _KEEPING_RANDOM_STATE:
             return str(target.name())
         if not isinstance(target, OpOverload):
@@ -165,6 +166,8 @@ def _computes_on_host(node: Node) -> bool:
     op, results = node.target, tensors_in(_value(node))
     if not isinstance(op, OpOverload) or op.is_view or op._schema.is_mutable or node.meta.get("unbacked_bindings"):
         return False
+    if op is torch.ops.aten.lift_fresh_copy.default:  # of a constant, which is no fake tensor
+        return False
     return op.namespace in _COMPILED_NAMESPACES and any(card_of(result) == HOST and result.dim() for result in results)
 
 
@@ -178,7 +181,7 @@ def _move_call(node: Node, copy: Node, level: int) -> None:
     position = _operator_position(node)
     op: Any = node.target if position is None else node.args[position]
     operands = node.args if position is None else node.args[position + 1 :]
-    twin = op if op.namespace == opaque.NAMESPACE else opaque.twin_of(op, tree_map(_value, operands))
+    twin = opaque.twin_of(op, tree_map(_value, operands))
     if position is None:
         copy.target = twin
     else:
@@ -188,9 +191,9 @@ def _move_call(node: Node, copy: Node, level: int) -> None:
     values = tree_map(_value, (operands, dict(sorted(node.kwargs.items()))))
     is_torchs = op.namespace in _COMPILED_NAMESPACES
     copy.kwargs = {
-        "npu_level": level,
         # The line is left out where it can be, since it would make the code miss the cache after any edit.
         **({} if op is twin else {"npu_judged": True} if is_torchs else {"npu_line": lines.of(node.meta)}),
+        "npu_level": level,
         **copy.kwargs,
         "npu_cards": [card_of(tensor) for tensor in tensors_in(values)],
         "npu_layouts": opaque.layouts_of(_value(node)) if position is None else [],

@@ -8,19 +8,20 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx import Graph
 from torch.utils._python_dispatch import _detect_infra_mode
 
 from drynpu.determinism import levels
 from drynpu.determinism.operators import first_level_on_device
 from drynpu.device.compile import lines, verdicts
-from drynpu.device.compile.opaque import tensors_in, twin_of
+from drynpu.device.compile.kernel_calls import kernel_calls
+from drynpu.device.compile.opaque import NAMESPACE, tensors_in, twin_of
 from drynpu.device.rules.install import GATED
 
 _TRANSFERS = ("aten::_foreach_copy", "aten::_to_copy", "aten::copy", "prims::device_put")
@@ -37,7 +38,7 @@ state = _State()
 def functionalize(mode: Any, dispatch: Callable[[], Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Here operators still come as eager code would call them, in place or to `out`."""
     # Inference mode skips the kernels above autograd.
-    if op in core_composites() and verdicts.is_compiling() and _is_on_card(args, kwargs):
+    if verdicts.is_compiling() and is_core_composite(op) and _is_on_card(args, kwargs):
         with mode:
             return composite(op, torch._C.DispatchKey.PrivateUse1, *args, **kwargs)
     if not verdicts.is_tracing():
@@ -52,29 +53,35 @@ def functionalize(mode: Any, dispatch: Callable[[], Any], op: Any, args: Any, kw
 
 def trace(mode: Any, decompose: Callable[[], Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The results of a twin or of `decompose`, which answers NotImplemented for an operator that is to stay whole."""
-    if op in core_composites() and verdicts.is_compiling():  # called by a decomposition, below autograd
+    if verdicts.is_compiling() and is_core_composite(op):  # called by a decomposition, below autograd
         with mode:
             return op.decompose(*args, **kwargs)
-    if not (isinstance(op, OpOverload) and op.namespace in ("aten", "prims") and _can_have_twin(op)):
+    if not (isinstance(op, OpOverload) and _can_have_twin(op)):
         return decompose()
     is_tracing = verdicts.is_tracing()
     with mode:
         # Some higher-order operators trace their bodies before they are functionalized.
         if is_tracing and not (state.is_judged or _detect_infra_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)):
             _judge(op, args, kwargs)
-    if extra := _twins_arguments(op, args, kwargs, is_tracing):
+    if extra := _twins_arguments(mode.tracer.graph, op, args, kwargs, is_tracing):
         with mode:
-            return twin_of(op, args)(*args, **kwargs, **extra)
+            return twin_of(op, args)(*args, **(kwargs | extra))
     return _as_judged(decompose)
 
 
-@cache
-def core_composites() -> set[OpOverload]:
-    """Those for which the core has a kernel of its own, to check its rules."""
-    registered = torch._C._dispatch_get_registrations_for_dispatch_key
-    names = set(registered("AutogradPrivateUse1")) & set(registered("CompositeImplicitAutograd"))
+def is_core_composite(op: Any) -> bool:
+    """Whether the device has a kernel of its own for one of torch's composites, to check a rule or keep a level."""
+    if not (isinstance(op, OpOverload) and op.namespace == "aten" and torch._C._dispatch_has_kernel(op.name())):
+        return False
+    keys = torch._C.DispatchKey.AutogradPrivateUse1, torch._C.DispatchKey.CompositeImplicitAutograd
+    return all(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+
+
+def core_composites() -> list[OpOverload]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("AutogradPrivateUse1")
     parts = (name.removeprefix("aten::").partition(".") for name in names if name.startswith("aten::"))
-    return {getattr(getattr(torch.ops.aten, packet), overload or "default") for packet, _, overload in parts}
+    ops = (getattr(getattr(torch.ops.aten, packet), overload or "default") for packet, _, overload in parts)
+    return list(filter(is_core_composite, ops))
 
 
 def composite(op: OpOverload, key: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -120,25 +127,34 @@ def _can_have_twin(op: OpOverload) -> bool:
     return any("Tensor" in str(result.type) for result in op._schema.returns)
 
 
-def _twins_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any], is_judged: bool) -> dict[str, Any]:
+def _twins_arguments(
+    graph: Graph, op: OpOverload, args: Any, kwargs: dict[str, Any], is_judged: bool
+) -> dict[str, Any]:
     """Nothing if `op` needs no twin."""
-    # Other backends run operators on the device, at the level that the guard holds; only scopes get lost.
-    keeps_level = state.for_inductor or bool(levels.scope_depth() and torch._guards.TracingContext.try_get())
-    if not ((keeps_level or is_judged) and _is_on_card(args, kwargs)):
+    # Outside a scope, other backends run operators on the device at the level that the guard holds.
+    mark = mark if (mark := levels.scope_mark()) and mark.is_functional else None
+    if not ((state.for_inductor or mark or is_judged) and _is_on_card(args, kwargs)):
         return {}
-    level = levels.current_level() if keeps_level else None
-    extra = {"npu_level": level, "npu_judged": is_judged}
+    # The body of a higher-order operator gets the level of its call.
+    level = {"npu_level": levels.current_level()} if mark and mark.graph is graph else {}
+    if op.namespace == NAMESPACE:  # in a body that is traced again
+        return level if kwargs.get("npu_level") is None else {}
+    if op.namespace not in ("aten", "prims"):
+        return {**level, "npu_line": lines.being_traced()} if level and "c10d" not in op.namespace else {}
+    extra = {**level, "npu_judged": is_judged}
     if len(_devices(args, kwargs)) > 1 and not kwargs.get("device") and op._schema.name not in _TRANSFERS:
         return {**extra, "npu_line": lines.being_traced()}  # for the device to refuse, unless it takes this mix
-    if level is not None and _is_governed(op, args, kwargs, level):
-        return extra
+    # In a scope below the level in force, Inductor may do as it likes, but the device's kernel needs telling.
+    if state.for_inductor or mark:
+        governing = levels.current_level() if state.for_inductor else levels.HIGHEST_LEVEL
+        if _is_governed(op, args, kwargs, governing):
+            return extra
     return extra if is_judged and verdicts.is_watched(op, args, kwargs) else {}
 
 
 def _is_governed(op: OpOverload, args: Any, kwargs: dict[str, Any], level: int) -> bool:
-    first_level = first_level_on_device(op)
-    if first_level is None or (state.for_inductor and level < first_level):
+    if level == 0:
         return False
-    if torch.Tag.dynamic_output_shape in op.tags:
-        return False
-    return any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors_in((args, kwargs)))
+    with verdicts.muted():
+        calls = [(op, args, kwargs), *kernel_calls(op, args, kwargs)]
+    return any(level >= first for call in calls if (first := first_level_on_device(*call)))
