@@ -8,9 +8,8 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import torch_npu
 from drynpu.device.ops.families import OPERATORS as FUSED
-from operator_cases import CASES, to_npu
+from operator_cases import CASES
 from sweeps import sampled
 
 OPERATORS = {
@@ -84,7 +83,7 @@ def test_a_fused_operator_and_its_gradient_replay_as_they_run(case):
 
     def call(values):
         tracked = [x.detach().requires_grad_() if is_float(x) and operator.backward else x for x in values[:-1]]
-        results = tensors(getattr(torch_npu, operator.name)(*tracked, **values[-1]))
+        results = tensors(case.outcome(case.function(*tracked, **values[-1]), tracked))
         outputs, inputs = ([x for x in tensors(tree) if x.requires_grad] for tree in (results, tracked))
         if outputs:
             results += torch.autograd.grad(outputs, inputs, list(map(torch.ones_like, outputs)), allow_unused=True)
@@ -93,7 +92,11 @@ def test_a_fused_operator_and_its_gradient_replay_as_they_run(case):
     def is_float(value):
         return isinstance(value, torch.Tensor) and value.is_floating_point()
 
-    buffers, graph = to_npu(arguments), torch.npu.NPUGraph()
+    def placed():
+        args, kwargs = case.place(arguments[:-1], arguments[-1])
+        return *args, kwargs
+
+    buffers, graph = placed(), torch.npu.NPUGraph()
     for buffer in filter(is_float, tensors(buffers)):
         buffer.mul_(0.5)
     with torch.npu.graph(graph):
@@ -103,4 +106,4 @@ def test_a_fused_operator_and_its_gradient_replay_as_they_run(case):
     state = torch.npu.get_rng_state()
     graph.replay()
     torch.npu.set_rng_state(state)
-    torch.testing.assert_close(results, call(to_npu(arguments)), equal_nan=True, rtol=0, atol=0)
+    torch.testing.assert_close(results, call(placed()), equal_nan=True, rtol=0, atol=0)

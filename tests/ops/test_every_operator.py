@@ -57,6 +57,7 @@ def any_block_size(request, monkeypatch):
 def test_every_operator_has_a_case_and_a_real_name():
     tested_elsewhere = {
         "npu_apply_adam_w",
+        "empty_with_format",
         "get_npu_format",
         *filter(re.compile("workspace|infer_output").search, OPERATORS),
     }

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from drynpu.device import checkpoints, core
+from drynpu.device.graphs.graph import AcceleratorGraph
 from drynpu.device.kernel_scope import one_kernel
+from drynpu.device.ops.formats import cast_weight
 from drynpu.device.runtime import dlpack, ipc, legacy, reductions, streams
 
 UNSUPPORTED_DTYPES = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
@@ -28,6 +30,11 @@ def apply(npu_module: ModuleType) -> None:
     torch.version.cann = core.profile().facts.cann_version  # type: ignore[attr-defined]
     # Old checkpoints name this function, and have to load with weights_only.
     torch.serialization.add_safe_globals([checkpoints._rebuild_npu_tensor])
+    # The vendor's addition to every module.
+    torch.nn.Module.cast_weight = cast_weight  # type: ignore[attr-defined]
+    # torch's own needs a capture that is written in C++.
+    if hasattr(torch.accelerator, "Graph"):
+        torch.accelerator.Graph = torch.accelerator.graphs.Graph = AcceleratorGraph  # type: ignore[misc,assignment]
     _describe_storages_in_checkpoints()
     _run_backward_on_the_calling_thread()
     _keep_rules_out_of_torchs_own_steps()

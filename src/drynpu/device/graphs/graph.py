@@ -128,6 +128,35 @@ class NPUGraph:
         return self._recording
 
 
+class AcceleratorGraph(NPUGraph):
+    """`torch.accelerator.Graph`, which captures on the current stream."""
+
+    def __init__(self, keep_graph: bool = False, *, pool: Any = None, capture_error_mode: str = "default") -> None:
+        super().__init__()
+        self.graph_pool, self.capture_error_mode = pool, capture_error_mode
+
+    def capture_begin(self) -> None:  # type: ignore[override]
+        mode = "global" if self.capture_error_mode == "default" else self.capture_error_mode
+        super().capture_begin(self.graph_pool, mode)
+
+    def instantiate(self) -> None:
+        """As on the card, the end of the capture has done it."""
+
+    def enable_debug_mode(self) -> None:
+        """`debug_dump` works without it."""
+
+    def __enter__(self) -> None:
+        devices.synchronize()
+        memory.empty_cache()
+        self.capture_begin()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if kind is None:
+            self.capture_end()
+        else:
+            self.reset()
+
+
 def _is_updatable(step: Step) -> bool:
     name = step.op.name()
     return name in _LENGTHS and not (name.endswith("_v3") and step.arguments["input_layout"] == "BNSD")

@@ -15,7 +15,7 @@ from drynpu.determinism import levels
 from drynpu.device import core
 from drynpu.device.graphs.buffers import Buffers
 from drynpu.device.graphs.host_state import HostState, is_on_host
-from drynpu.device.graphs.steps import Generator, HostFunction, Recording, Step, call, convert, leaves
+from drynpu.device.graphs.steps import Draw, Generator, HostFunction, Recording, Step, call, convert, leaves
 from drynpu.device.rules import enforce
 from drynpu.device.runtime.devices import synchronize
 from drynpu.device.runtime.random import _get_generator
@@ -36,7 +36,7 @@ class Recorder(TorchDispatchMode):
         self.buffers = Buffers()
         self.host = HostState(self.buffers)
         self._draw_start = next(_draw_starts)
-        self._generators: dict[int, Generator] = {}
+        self._states: dict[int, Generator] = {}  # by id. A generator can exchange its state for another
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -54,7 +54,7 @@ class Recorder(TorchDispatchMode):
 
     def finish(self) -> None:
         self.host.check_optimizers()
-        for generator in self._generators.values():
+        for generator in self._states.values():
             self.recording.advances.append((generator, self._drawn(self._offset_of(generator))))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -126,7 +126,8 @@ class Recorder(TorchDispatchMode):
             if isinstance(tensor, Tensor) and not self.buffers.knows(tensor)
         }
         if (results or written) and name not in _ALLOCATORS:
-            draw = (generator, self._drawn(offset)) if self._offset_of(generator) != offset else None
+            has_drawn = self._offset_of(generator) != offset
+            draw = Draw(generator, core.native.state_id(generator), self._drawn(offset)) if has_drawn else None
             self._add(op, described, results, draw, written.values())
         return result
 
@@ -151,7 +152,9 @@ class Recorder(TorchDispatchMode):
     def _offset_of(self, generator: Generator) -> int:
         if generator.device.type != "npu":
             raise RuntimeError(f"Expected a 'npu' device type for generator but found '{generator.device.type}'")
-        return int(core.native.reserve_draws(self._generators.setdefault(generator._cdata, generator), 0))
+        if (state := core.native.state_id(generator)) not in self._states:
+            self._states[state] = generator.graphsafe_get_state()
+        return core.native.reserve_draws(generator, 0)
 
     def _drawn(self, offset: int) -> int:
         if not 0 <= offset - self._draw_start < _DRAWS:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +14,15 @@ from drynpu.device.graphs.buffers import Buffer, Memory, View
 from drynpu.device.rules import enforce
 from drynpu.findings.locate import Place
 
-Generator = Any  # a torch.Generator. Several Python objects can stand for one, and its `_cdata` tells
+Generator = Any  # a torch.Generator
+
+
+class Draw(NamedTuple):
+    generator: Generator
+    state: int  # the id of the state that it had then
+    offset: int  # how far that had moved since the capture began
+
+
 _MESSAGES = ("c10d::send", "c10d::recv_")
 
 
@@ -58,8 +66,7 @@ class Step:
     results: dict[int, View]  # the new tensors, by position among the leaves
     level: int
     default_dtype: torch.dtype
-    # The generator that it draws from, and how far that had moved since the capture began.
-    draw: tuple[Generator, int] | None
+    draw: Draw | None
     written: set[Buffer]
 
     def buffers(self) -> Iterator[Buffer]:
@@ -99,7 +106,7 @@ class TaskGroup:
 @dataclass
 class Recording:
     groups: list[TaskGroup] = field(default_factory=lambda: [TaskGroup()])
-    advances: list[tuple[Generator, int]] = field(default_factory=list)  # how far a replay moves each generator
+    advances: list[tuple[Generator, int]] = field(default_factory=list)  # how far a replay moves each state
     # Host tensors that kernels took by value: the operator, its line, the tensor, and that value.
     constants: list[tuple[str, Place, torch.Tensor, str]] = field(default_factory=list)
 
@@ -110,7 +117,10 @@ class Recording:
     def replay(self) -> None:
         default_dtype = torch.get_default_dtype()
         try:
-            starts = {each._cdata: core.native.reserve_draws(each, count) for each, count in self.advances}
+            starts = {
+                core.native.state_id(state): (state.initial_seed(), core.native.reserve_draws(state, count))
+                for state, count in self.advances
+            }
             with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
                 for name, place, tensor, captured in self.constants:
                     if repr(tensor.tolist()) != captured:
@@ -122,15 +132,17 @@ class Recording:
                 torch.set_default_dtype(default_dtype)
 
 
-def _run(steps: Sequence[Step], starts: dict[int, int]) -> None:
+def _run(steps: Sequence[Step], starts: dict[int, tuple[int, int]]) -> None:
     last_use = {buffer: step for step in steps for buffer in step.buffers()}
     memory = Memory()
     pending: dict[Step, Any] = {}
     for step in steps:
         # Only those that it depends on: a send and its recv have to be in flight together.
         _wait([pending.pop(earlier) for earlier in list(pending) if step.follows(earlier)])
-        if step.draw and (generator := step.draw[0])._cdata in starts:
-            generator.set_offset(starts[generator._cdata] + step.draw[1])
+        if (draw := step.draw) and draw.state in starts:
+            seed, start = starts[draw.state]
+            core.native.reserve_draws(draw.generator, 0)  # so that only this thread's copy is set
+            draw.generator.manual_seed(seed).set_offset(start + draw.offset)
         if step.op.namespace == "c10d":
             pending[step] = step.run(memory)[-1]
         else:

@@ -2,6 +2,7 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <pthread.h>
+#include <torch/library.h>
 
 #include <atomic>
 #include <thread>
@@ -67,8 +68,11 @@ void release(void* context) {
   }
 }
 
+thread_local std::tuple<int64_t, int64_t> last_refused; // the card, and the bytes
+
 // Returns if the card may be overdrawn.
-void refuse_for_memory(const c10::Error& error) {
+void refuse_for_memory(c10::DeviceIndex card, size_t bytes, const c10::Error& error) {
+  last_refused = {card, bytes};
   refuse("out-of-memory", "", error.what_without_backtrace());
 }
 
@@ -79,7 +83,7 @@ Ledger::Block* charge(c10::DeviceIndex card, size_t bytes) {
     if (wait_for_pending_work(card) || collect_sent_memory()) {
       return charge(card, bytes);
     }
-    refuse_for_memory(error);
+    refuse_for_memory(card, bytes, error);
     return ledgers[card].charge(bytes, current_stream(card), /*overdraw=*/true);
   }
 }
@@ -90,7 +94,8 @@ void require_room(c10::DeviceIndex card, size_t bytes) {
       ledger(card).require_room(bytes);
     }
   } catch (const c10::OutOfMemoryError& error) {
-    wait_for_pending_work(card) || collect_sent_memory() ? require_room(card, bytes) : refuse_for_memory(error);
+    const bool may_fit_now = wait_for_pending_work(card) || collect_sent_memory();
+    may_fit_now ? require_room(card, bytes) : refuse_for_memory(card, bytes, error);
   }
 }
 
@@ -270,6 +275,10 @@ c10::DataPtr weak_alias(c10::StorageImpl& storage) {
     allocation->aliased_host = std::make_shared<c10::DataPtr>(std::move(allocation->host));
   }
   return kept_alive_by(allocation->aliased_host, storage.data_ptr());
+}
+
+TORCH_LIBRARY_FRAGMENT(drynpu, library) {
+  library.def("last_refused_request", [] { return last_refused; });
 }
 
 } // namespace drynpu

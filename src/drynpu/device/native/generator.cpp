@@ -22,8 +22,14 @@ struct State {
   uint64_t offset = 0;
 };
 
+// Generators can share one, and exchange theirs, through the graphsafe methods.
+struct SharedState : State {
+  static inline std::atomic<uint64_t> made{0};
+  const uint64_t id = made++;
+};
+
 thread_local uint64_t private_start = 0;
-thread_local std::unordered_map<uint64_t, State> private_states; // by generator
+thread_local std::unordered_map<uint64_t, State> private_states; // by the shared state's id
 
 void refuse_in_capture(const char* attempt) {
   if (capture && !in_kernel()) {
@@ -33,23 +39,27 @@ void refuse_in_capture(const char* attempt) {
 
 class CardGenerator final : public c10::GeneratorImpl {
  public:
-  explicit CardGenerator(c10::DeviceIndex card)
-      : GeneratorImpl({kNpu, card}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {
+  CardGenerator(c10::DeviceIndex card, std::shared_ptr<SharedState> shared)
+      : GeneratorImpl({kNpu, card}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)), shared_(std::move(shared)) {}
+  explicit CardGenerator(c10::DeviceIndex card) : CardGenerator(card, std::make_shared<SharedState>()) {
     refuse_in_capture("construct a new NPUGeneratorImpl");
   }
 
+  uint64_t state_id() const {
+    return shared_->id;
+  }
   State& state() const {
     if (private_start) {
-      private_states.try_emplace(id_, State{shared_.seed, private_start});
+      private_states.try_emplace(state_id(), State{shared_->seed, private_start});
     }
-    const auto found = private_states.find(id_);
-    return found == private_states.end() ? shared_ : found->second;
+    const auto found = private_states.find(state_id());
+    return found == private_states.end() ? *shared_ : found->second;
   }
   uint64_t reserve(uint64_t count) {
     std::lock_guard lock(mutex_);
     const State before = state();
     state().offset += count;
-    return (private_states[id_] = before).offset;
+    return (private_states[state_id()] = before).offset;
   }
 
   void set_current_seed(uint64_t seed) override {
@@ -82,6 +92,13 @@ class CardGenerator final : public c10::GeneratorImpl {
     std::memcpy(&given, bytes.data(), bytes.numel());
     move_to(given);
   }
+  c10::intrusive_ptr<c10::GeneratorImpl> graphsafe_get_state() const override {
+    return c10::make_intrusive<CardGenerator>(device_.index(), shared_);
+  }
+  void graphsafe_set_state(const c10::intrusive_ptr<c10::GeneratorImpl>& other) override {
+    TORCH_CHECK(other->device().type() == kNpu, "Expected a NPU Generator");
+    shared_ = static_cast<const CardGenerator&>(*other).shared_;
+  }
 
  private:
   void move_to(State next) {
@@ -99,9 +116,7 @@ class CardGenerator final : public c10::GeneratorImpl {
     return copy;
   }
 
-  static inline std::atomic<uint64_t> made_{0};
-  const uint64_t id_ = made_++;
-  mutable State shared_;
+  std::shared_ptr<SharedState> shared_;
 };
 
 at::Generator* const default_generators = new at::Generator[kMaxCards];
@@ -166,6 +181,9 @@ TORCH_LIBRARY_FRAGMENT(drynpu, library) {
   // Moves the generator on by `count`, and returns where it was. From there this thread draws on a copy.
   library.def("reserve_draws", [](std::optional<at::Generator> generator, int64_t count) {
     return static_cast<int64_t>(generator->get<CardGenerator>()->reserve(count));
+  });
+  library.def("state_id", [](std::optional<at::Generator> generator) {
+    return static_cast<int64_t>(generator->get<CardGenerator>()->state_id());
   });
 }
 

@@ -96,14 +96,27 @@ def _plan_copy(call: Call) -> list[Tensor]:
 def _copy_in_format(call: Call) -> Tensor:
     source, wanted = call.self, Format(call.acl_format)
     label = wanted if _needs_no_copy(source, wanted) else _granted(source, wanted)
-    elements = source.numel()
-    if label == Format.FRACTAL_NZ and source.dim() > 1:  # it takes memory in whole tiles
+    return _allocate(call, torch.empty_like(source, device="meta"), label).copy_(source)
+
+
+def _allocate(call: Call, model: Tensor, label: Format) -> Tensor:
+    elements = model.numel()
+    if label == Format.FRACTAL_NZ and model.dim() > 1:  # it takes memory in whole tiles
         narrow = call.given("customize_dtype") and dtype_argument(call, "customize_dtype", _CASTABLE)
-        tile_columns = 32 // (narrow.itemsize if narrow else min(source.itemsize, 2))
-        *batch, rows, columns = source.shape
+        tile_columns = 32 // (narrow.itemsize if narrow else min(model.itemsize, 2))
+        *batch, rows, columns = model.shape
         elements = math.prod(batch) * (rows + -rows % _TILE_ROWS) * (columns + -columns % tile_columns)
-    strides = torch.empty_like(source, device="meta").stride()
-    return _label(source.new_empty(elements).as_strided_(source.shape, strides).copy_(source), label)
+    return _label(model.new_empty(elements, device=call.device).as_strided_(model.shape, model.stride()), label)
+
+
+@operator("empty_with_format", None, limits="No `base_addr_aligned_kb`")
+def empty_with_format(call: Call) -> Tensor:
+    call.require(call.device.type == "npu", f"Expected NPU tensor, but got the device {call.device}")
+    call.require(not call.pin_memory, "Only dense CPU tensors can be pinned")
+    call.one_of("layout", [torch.strided])
+    call.refuse_given("base_addr_aligned_kb")
+    model = torch.empty(call.size, dtype=call.dtype, device="meta")
+    return _allocate(call, model, _granted(model, _wanted(call)))
 
 
 @operator(

@@ -83,7 +83,7 @@ class Kernels:
                 wanted = "an NPU tensor" if tensor.is_cpu else device
                 found = f"Expected {wanted}, but {name} is on {tensor.device}"
                 call.fail(f"Expected all tensors to be on the same device. {found}")
-        call.device = device or torch.device("npu")
+        call.device = device or arguments.get("device", torch.device("npu")) or torch.device("cpu")
         if self.operator.plan:
             call.results = self.operator.plan(call)
         return call

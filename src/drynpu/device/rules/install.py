@@ -13,6 +13,7 @@ from drynpu.ascend.rules import RULES
 from drynpu.device import core
 from drynpu.device.rules import enforce, evaluator
 from drynpu.device.rules.predicates import PREDICATES
+from drynpu.device.runtime import memory
 from drynpu.device.untraced import untraced
 from drynpu.findings import locate, record
 
@@ -79,4 +80,6 @@ def _judge(overload: str, arguments: dict[str, Any], in_backward: bool) -> tuple
 def _refuse(rule: str, operator: str, detail: str) -> tuple[str, str]:
     name = evaluator.name_of(operator.removeprefix("aten::")) if "::" in operator else operator
     error = enforce.refusal(rule, operator=name, detail=detail, brief=detail.partition(" (")[0])
+    if error and rule == "out-of-memory":
+        memory.tell_observers()
     return (type(error).__name__, str(error)) if error else ("", "")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -17,6 +18,7 @@ from drynpu.device.runtime.lifecycle import _lazy_call, _lazy_init, is_initializ
 _POOLS = ("all", "small_pool", "large_pool")
 
 _raw_allocations: dict[int, torch.UntypedStorage] = {}
+_observers: list[Callable[[int, int, int, int], object]] = []
 
 
 def _card(device: DeviceLike) -> int:
@@ -112,6 +114,19 @@ def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) 
     if not 0 <= fraction <= 1:
         raise ValueError(f"Invalid fraction value: {fraction} is not between 0 and 1")
     allocator_config.set_fraction(_card(device), fraction)
+
+
+def _npu_attach_out_of_memory_observer(observer: Callable[[int, int, int, int], object]) -> None:
+    """It is called before the error is raised, with the card, and the bytes asked for, allowed and free."""
+    _lazy_init()
+    _observers.append(observer)
+
+
+def tell_observers() -> None:
+    card, wanted = core.native.last_refused_request()
+    for observer in _observers:
+        free, total = mem_get_info(card)
+        observer(card, wanted, int(total * get_per_process_memory_fraction(card)), free)
 
 
 def caching_allocator_alloc(size: int, device: DeviceLike = None, stream: streams.Stream | int | None = None) -> int:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -60,6 +62,10 @@ class Stream(torch.Stream):
     def npu_stream(self) -> int:
         """A handle that names this stream; nothing stands behind it."""
         return handle_of(self.device_index, self.stream_id)
+
+    @property
+    def _as_parameter_(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self.npu_stream)
 
     def wait_event(self, event: Any) -> None:
         event.wait(self)
@@ -122,7 +128,22 @@ class ExternalStream(Stream):
         return cast(ExternalStream, self)
 
 
-class Event(torch.Event):
+class _EventWithHandle(torch.Event):
+    npu_event = 0  # until it is recorded, and then a number that names it
+
+    @property
+    def _as_parameter_(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self.npu_event)
+
+    def record(self, stream: Any = None) -> None:
+        super().record(_given_or_current(stream, "NPUEvent::record"))
+        self.npu_event = id(self)
+
+    def wait(self, stream: Any = None) -> None:
+        super().wait(_given_or_current(stream, "NPUEvent::block"))
+
+
+class Event(_EventWithHandle):
     _timed: bool
     _interprocess: bool
     _ipc_handle: bytes | None = None
@@ -151,15 +172,12 @@ class Event(torch.Event):
         if self._ipc_handle is None:
             self._ipc_handle = os.urandom(_IPC_HANDLE_BYTES)
             if self._recorded_ns is None:
-                super().record(default_stream())
+                torch.Event.record(self, default_stream())
         return self._ipc_handle
 
     def record(self, stream: Any = None) -> None:
-        super().record(_given_or_current(stream, "NPUEvent::record"))
+        super().record(stream)
         self._recorded_ns = time.monotonic_ns()
-
-    def wait(self, stream: Any = None) -> None:
-        super().wait(_given_or_current(stream, "NPUEvent::block"))
 
     def query(self) -> bool:
         return super().query()
@@ -182,20 +200,14 @@ class Event(torch.Event):
         super().synchronize()
 
     def __repr__(self) -> str:
-        return f"<torch_npu.npu.Event {'uninitialized' if self._recorded_ns is None else hex(id(self))}>"
+        return f"<torch_npu.npu.Event {hex(self.npu_event) if self.npu_event else 'uninitialized'}>"
 
 
-class ExternalEvent(torch.Event):
+class ExternalEvent(_EventWithHandle):
     """An event that a captured graph can wait on."""
 
     def __new__(cls) -> ExternalEvent:
         return super().__new__(cls, "npu")
-
-    def record(self, stream: Any = None) -> None:
-        super().record(_given_or_current(stream, "NPUEvent::record"))
-
-    def wait(self, stream: Any = None) -> None:
-        super().wait(_given_or_current(stream, "NPUEvent::block"))
 
     def reset(self, stream: Any = None) -> None:
         """No wait is ever held up, so there is nothing to arm again."""
@@ -251,12 +263,28 @@ def default_stream(device: DeviceLike = None) -> Stream:
     return _existing(_card(device), 0)
 
 
+def _npu_setStream(stream_id: int = 0, device_index: int = 0, device_type: int = _NPU_TYPE) -> None:
+    if device_type != _NPU_TYPE:
+        raise ValueError("Expected a stream of the npu, but got one of another device.")
+    _lazy_init()
+    _check_exists(device_index, stream_id)
+    _exchange_device(device_index)
+    core.native.set_current_stream(device_index, stream_id)
+
+
 def set_stream(stream: torch.Stream | None) -> None:
-    """Also makes the stream's card current."""
+    """Also makes the stream's card current. Tests that pass a mock for a stream patch the function in `_C`."""
     if stream is not None:
-        card = _card(stream.device)
-        _exchange_device(card)
-        core.native.set_current_stream(card, stream.stream_id)
+        sys.modules["torch_npu"]._C._npu_setStream(
+            stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+        )
+
+
+def _sleep(cycles: int) -> None:
+    """On the card this holds the stream up. Here no stream is ever behind."""
+    if not isinstance(cycles, int):
+        raise RuntimeError(f"torch.npu._sleep(): expected 'int', but got {type(cycles).__name__}")
+    _lazy_init()
 
 
 class StreamContext:
@@ -268,7 +296,8 @@ class StreamContext:
 
     def __enter__(self) -> None:
         if self.stream is not None:
-            self._previous.append((current_stream(self.stream.device), current_stream()))
+            card = self.stream.device if isinstance(self.stream, torch.Stream) else None
+            self._previous.append((current_stream(card), current_stream()))
             set_stream(self.stream)
 
     def __exit__(self, *args: object) -> None:

@@ -151,6 +151,7 @@ from drynpu.device.runtime.streams import (
     StreamContext,
     SyncLaunchStream,
     _launch_host_func,
+    _sleep,
     _subscribe_report,
     _unsubscribe_report,
     current_stream,
