@@ -92,6 +92,11 @@ CALLS = {
     "a derivative": ("host-fallback", lambda: on_npu(2, grad=True), lambda x: x.lgamma()),
     "a derivative of one's own": ("host-fallback", lambda: on_npu(2, grad=True), lambda x: Derivative.apply(x)),
     "a checkpoint": ("host-fallback", lambda: on_npu(2, grad=True), checkpointed),
+    "a formula of torch's": (
+        "host-fallback",
+        lambda: on_npu(2, 3, grad=True),
+        lambda x: F.multi_margin_loss(x, x[:, 0].long()),
+    ),
     "branches": ("host-fallback", lambda: on_npu(2), branches),
     "a decomposition": ("", wide, lambda x: F.elu(x)),
     "a write to a view": ("", lambda: on_npu(*[2] * 9), lambda x: (x + 1).mul_(2)),

@@ -171,6 +171,35 @@ def test_an_unpromised_operator_is_named_once():
     assert len(said) == 1 and "aten::_fft_r2c" in said[0]
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: F.dropout(x),
+        lambda x: torch.randn_like(x),
+        lambda x: torch.normal(x, 1.0),
+        lambda x: x.sum(-1, dtype=torch.float64),
+        lambda x: x.to_sparse().sin(),
+        lambda x: F.interpolate(x.half(), 5, mode="linear"),
+    ],
+)
+def test_each_listener_hears_of_an_unpromised_call(call):
+    for _ in range(2):
+        with scope.deterministic(3), pytest.warns(UserWarning, match="cannot keep its promise"):
+            assert call(torch.randn(2, 3, 4, device="npu")).is_npu
+
+
+@pytest.mark.filterwarnings("error:drynpu")
+def test_factories_neither_warn_nor_depend_on_the_threads():
+    results = []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        with scope.deterministic(3):
+            torch.nn.Linear(2, 2, device="npu"), torch.randn(2, device="npu"), torch.normal(0, 1, (2,), device="npu")
+            results.append([torch.arange(0, 9000, 0.07, device="npu"), torch.linspace(0, 1, 99_999, device="npu")])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert results[0][0].is_npu
+
+
 def test_the_portable_path_gives_the_same_bits():
     program = """
         import hashlib, torch, torch.nn.functional as F

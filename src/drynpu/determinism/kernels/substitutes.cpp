@@ -80,6 +80,10 @@ bool any_tensor(Arguments arguments, Test test) {
   });
 }
 
+bool has_sparse_tensor(Arguments arguments) {
+  return any_tensor(arguments, [](const at::Tensor& tensor) { return tensor.is_sparse(); });
+}
+
 // Among the tensors that hold values, or asked for by a `dtype` argument.
 bool has_dtype(const c10::OperatorHandle& op, Arguments arguments, bool (*counts)(at::ScalarType)) {
   const auto holds_it = [&](const at::Tensor& tensor) {
@@ -183,6 +187,8 @@ bool is_exact(const c10::OperatorHandle& op, Treatment treatment, Arguments argu
       return false;
     case Treatment::kExactIfReal:
       return !has_dtype(op, arguments, is_complex);
+    case Treatment::kOnOneThread: // `out` is still empty
+      return !any_tensor(arguments, [](const at::Tensor& out) { return is_inexact(out.scalar_type()); });
     case Treatment::kFillsAtRandom:
       return !arguments[0].isTensor() ? !arguments[1].isTensor() || op.schema().arguments()[1].is_out()
                                       : op.schema().is_mutable() && !op.schema().arguments().back().is_out();
@@ -206,7 +212,9 @@ Substitute substitute_for(const c10::OperatorHandle& op) {
     return nullptr;
   }
   if (treatment == Treatment::kOrderedWrites) {
-    return [op](c10::Stack& stack, int) { return run_with_ordered_writes(op, stack); };
+    return [op](c10::Stack& stack, int) {
+      return !has_sparse_tensor(Arguments(stack).last(op.schema().arguments().size())) && run_with_ordered_writes(op, stack);
+    };
   }
   const bool is_product = treatment == Treatment::kProduct || treatment == Treatment::kProductPlusBias;
   const Kernel kernel = functional ? kernel_for(treatment) : nullptr;
@@ -218,7 +226,7 @@ Substitute substitute_for(const c10::OperatorHandle& op) {
     if (treatment == Treatment::kOnOneThread) {
       return run_on_one_thread(op, stack);
     }
-    if (!kernel || any_tensor(arguments, [](const at::Tensor& tensor) { return tensor.is_sparse(); })) {
+    if (!kernel || has_sparse_tensor(arguments)) {
       admit(op, level, kernel ? " on sparse tensors" : op.schema().name() == "aten::bernoulli_" ? ", as in dropout" : "");
       return false;
     }

@@ -51,6 +51,7 @@ def _patch_dynamo(dynamo: Any) -> None:
     _keep_the_lines_of_a_command(dynamo.output_graph)
     _see_each_traced_operator(proxy_tensor)
     _trace_the_cores_composites()
+    _judge_formulas_as_their_operators()
     _leave_mixed_devices_to_the_card()
     _replay_on_the_card(rng_prims)
 
@@ -107,6 +108,18 @@ def _trace_the_cores_composites() -> None:
     for op in tracing.core_composites():
         for key in (torch._C.DispatchKey.AutogradPrivateUse1, torch._C.DispatchKey.PrivateUse1):
             op.py_impl(key)(partial(tracing.composite, op, key))
+
+
+def _judge_formulas_as_their_operators() -> None:
+    """These replace an operator above autograd, before any mode sees it."""
+    from drynpu.device.compile import tracing
+
+    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+    packets = [getattr(torch.ops.aten, name) for name in list(torch.ops.aten)]  # those in use, so all with a formula
+    for op in (getattr(packet, overload) for packet in packets for overload in packet.overloads()):
+        for key in (key for key in keys if key in op.py_kernels and not tracing.is_core_composite(op)):
+            op.py_kernels[key] = partial(tracing.by_another_formula, op, op.py_kernels[key])
+            op._dispatch_cache.clear()
 
 
 def _leave_mixed_devices_to_the_card() -> None:

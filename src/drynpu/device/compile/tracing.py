@@ -20,8 +20,9 @@ from torch.utils._python_dispatch import _detect_infra_mode
 from drynpu.determinism import levels
 from drynpu.determinism.operators import first_level_on_device
 from drynpu.device.compile import lines, verdicts
-from drynpu.device.compile.kernel_calls import kernel_calls
+from drynpu.device.compile.kernel_calls import differentiable, eager_calls, kernel_calls
 from drynpu.device.compile.opaque import NAMESPACE, tensors_in, twin_of
+from drynpu.device.kernel_scope import one_kernel
 from drynpu.device.rules.install import GATED
 
 _TRANSFERS = ("aten::_foreach_copy", "aten::_to_copy", "aten::copy", "prims::device_put")
@@ -95,6 +96,26 @@ def composite(op: OpOverload, key: Any, /, *args: Any, **kwargs: Any) -> Any:
         return op._op_dk(key, *args, **kwargs)
     finally:
         verdicts.record()
+
+
+def by_another_formula(op: OpOverload, formula: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """torch traces a few operators by formulas in Python, whose steps and derivatives eager code does not take."""
+    is_users = _detect_infra_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None  # and no decomposition's
+    if not (is_users and verdicts.is_judging() and _is_on_card(args, kwargs)):
+        return formula(*args, **kwargs)
+    with verdicts.muted():
+        forward, backward = eager_calls(op, args, kwargs)
+    verdicts.judge_calls(forward)
+    verdicts.record()
+    results = one_kernel(formula)(*args, **kwargs)
+
+    def judge_backward(_: Any) -> None:
+        verdicts.judge_calls(backward)
+        verdicts.record(has_line=False)
+
+    if backward and (outputs := differentiable(results)):
+        outputs[0].register_hook(judge_backward)
+    return results
 
 
 def _as_judged(run: Callable[[], Any]) -> Any:

@@ -23,7 +23,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from drynpu.device import core
 from drynpu.device.compile import lines
-from drynpu.device.compile.kernel_calls import kernel_calls
+from drynpu.device.compile.kernel_calls import KernelCall, kernel_calls
 from drynpu.device.rules import enforce, evaluator
 from drynpu.device.untraced import untraced
 
@@ -98,24 +98,32 @@ def postpone(name: str, facts: dict[str, Any]) -> bool:
     return is_compiling()
 
 
-def record() -> None:
+def record(has_line: bool = True) -> None:
     """Puts the rules met so far into the graph that is being traced, if this pass makes one."""
     met, _state.met = _state.met, []
     if met and (mode := get_proxy_mode()):
         in_backward = torch._C._current_graph_task_id() != _state.outer_task
         for name, facts in met:
-            arguments = json.dumps([name, facts, lines.being_traced()], default=str), in_backward
+            arguments = json.dumps([name, facts, lines.being_traced() if has_line else ""], default=str), in_backward
             mode.tracer.create_proxy("call_function", MEET, arguments, {}).node.meta["val"] = None
+
+
+def is_judging() -> bool:
+    return is_tracing() and get_proxy_mode() is not None and not (_state.is_muted or core.native.in_kernel())
 
 
 def judge(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
     """Other operators than torch's always run on the device, which judges them."""
-    if op.namespace == "aten" and get_proxy_mode() and not (_state.is_muted or core.native.in_kernel()):
+    if op.namespace == "aten" and is_judging():
         with muted():
             calls = kernel_calls(op, args, kwargs)
-        for call in calls:
-            for rule, facts in evaluator.of_traced(*call, torch._C._current_graph_task_id() != _state.outer_task):
-                enforce.refuse(rule, **facts)
+        judge_calls(calls)
+
+
+def judge_calls(calls: list[KernelCall]) -> None:
+    for call in calls:
+        for rule, facts in evaluator.of_traced(*call, torch._C._current_graph_task_id() != _state.outer_task):
+            enforce.refuse(rule, **facts)
 
 
 def is_watched(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -50,27 +50,36 @@ void take_result(HostCall& call, c10::IValue& value) {
 
 void compute(const OperatorInfo& info, c10::DispatchKeySet host_key, uint64_t dtypes, c10::Stack& stack) {
   const bool dense = host_key.has(c10::DispatchKey::Dense);
+  const auto substitutes = [&](c10::Stack& arguments) {
+    const auto [substitute, level] = info.substitute();
+    return substitute && (*substitute)(arguments, level);
+  };
+  const auto kernel = [&](c10::Stack& arguments) {
+    if (!substitutes(arguments)) {
+      info.op.redispatchBoxed(host_key, &arguments);
+    }
+  };
   if (dense && needs_conversion(info.conversion, dtypes)) {
-    return run_converted(info.op, info.conversion, stack);
+    return run_converted(info.op, info.conversion, kernel, stack);
   }
-  if (dense && info.conversion == Conversion::kHalfToFloat && run_half_to_float(info.op, stack)) {
-    return;
-  }
-  if (const auto [substitute, level] = info.substitute(); dense && substitute && (*substitute)(stack, level)) {
+  if (dense && info.conversion == Conversion::kHalfToFloat && run_half_to_float(info.op, kernel, stack)) {
     return;
   }
   const std::span<c10::IValue> arguments(stack.end() - info.argument_count, stack.end());
   const auto half = dense ? dtype_to_widen(info.matrix_work, arguments) : std::nullopt;
+  if (half && substitutes(stack)) {
+    return;
+  }
   if (half && info.op.schema().is_mutable()) {
-    run_converted(info.op, Conversion::kFloat32Inside, stack);
+    run_converted(info.op, Conversion::kFloat32Inside, kernel, stack);
   } else if (half) {
     widen(*half, arguments);
     info.op.redispatchBoxed(host_key, &stack);
     narrow_results(info.matrix_work, *half, {stack.end() - info.result_count, stack.end()});
   } else if (dense && has_half_precision(dtypes) && !info.runs_on_host) {
-    run_or_retry_in_float32(info.op, stack); // not for a host fallback, which fails on the card as it does here
+    run_or_retry_in_float32(info.op, kernel, stack); // not for a host fallback, which fails on the card as it does here
   } else {
-    info.op.redispatchBoxed(host_key, &stack);
+    kernel(stack);
   }
 }
 

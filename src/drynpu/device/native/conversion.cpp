@@ -5,8 +5,6 @@
 namespace drynpu {
 namespace {
 
-constexpr c10::DispatchKeySet kHostKernel(c10::DispatchKey::CPU);
-
 constexpr uint64_t bit_of(at::ScalarType dtype) {
   return uint64_t{1} << static_cast<int>(dtype);
 }
@@ -65,7 +63,7 @@ bool needs_conversion(Conversion conversion, uint64_t dtypes) {
   }
 }
 
-void run_converted(const c10::OperatorHandle& op, Conversion conversion, c10::Stack& stack) {
+void run_converted(const c10::OperatorHandle& op, Conversion conversion, HostKernel kernel, c10::Stack& stack) {
   const std::vector<c10::Argument>& parameters = op.schema().arguments();
   std::vector<std::pair<at::Tensor, at::Tensor>> written; // each argument, and its stand-in
   std::optional<at::ScalarType> given;
@@ -81,7 +79,7 @@ void run_converted(const c10::OperatorHandle& op, Conversion conversion, c10::St
       }
     }
   }
-  conversion == Conversion::kInt32Target ? run_or_retry_in_float32(op, stack) : op.redispatchBoxed(kHostKernel, &stack);
+  conversion == Conversion::kInt32Target ? run_or_retry_in_float32(op, kernel, stack) : kernel(stack);
   for (const auto& [tensor, stand_in] : written) {
     tensor.resize_as_(stand_in).copy_(stand_in);
   }
@@ -99,7 +97,7 @@ void run_converted(const c10::OperatorHandle& op, Conversion conversion, c10::St
   }
 }
 
-bool run_half_to_float(const c10::OperatorHandle& op, c10::Stack& stack) {
+bool run_half_to_float(const c10::OperatorHandle& op, HostKernel kernel, c10::Stack& stack) {
   c10::IValue& first = stack[stack.size() - op.schema().arguments().size()];
   c10::IValue& last = stack.back(); // half_to_float, input_dtype, or the `out` of an overload that is left alone
   const at::ScalarType dtype = first.toTensor().scalar_type();
@@ -110,17 +108,17 @@ bool run_half_to_float(const c10::OperatorHandle& op, c10::Stack& stack) {
   }
   first = first.toTensor().to(at::kFloat);
   last = forward ? c10::IValue(false) : c10::IValue(at::kFloat);
-  op.redispatchBoxed(kHostKernel, &stack);
+  kernel(stack);
   if (backward) {
     stack.back() = stack.back().toTensor().to(at::kHalf);
   }
   return true;
 }
 
-void run_or_retry_in_float32(const c10::OperatorHandle& op, c10::Stack& stack) {
+void run_or_retry_in_float32(const c10::OperatorHandle& op, HostKernel kernel, c10::Stack& stack) {
   c10::Stack untouched = stack;
   try {
-    op.redispatchBoxed(kHostKernel, &stack);
+    kernel(stack);
   } catch (const c10::Error& error) {
     const std::string_view text = error.what_without_backtrace();
     const bool lacks_dtype = text.find("not implemented for 'Half'") != text.npos ||
@@ -129,7 +127,7 @@ void run_or_retry_in_float32(const c10::OperatorHandle& op, c10::Stack& stack) {
       throw;
     }
     stack = std::move(untouched);
-    run_converted(op, Conversion::kFloat32Inside, stack);
+    run_converted(op, Conversion::kFloat32Inside, kernel, stack);
   }
 }
 
