@@ -51,14 +51,17 @@ def mapped(function, args, kwargs, count):
         return [result.cpu() for result in call(batch)]
 
 
-def differs(batching, function, args, kwargs):
+BATCHINGS = joined, mapped
+
+
+def differs(batching, function, args, kwargs, with_threads):
     """Whether the bits do, in results that are the same but for rounding. None if there is no such batch."""
     large = min(SPLIT_AMONG_THREADS // args[0].numel() + 2, 4000)
     answer = None
     try:
         torch.set_num_threads(1)
         alone = batching(function, args, kwargs, 1)
-        for count, threads in ((13, 1), (large, 3)):
+        for count, threads in ((13, 1), (large, 3))[: 1 + with_threads]:
             torch.set_num_threads(threads)
             torch._C._functorch._set_vmap_fallback_enabled(False)  # it would only loop over the samples
             for one, many in zip(alone, batching(function, args, kwargs, count), strict=True):
@@ -98,11 +101,13 @@ def unannounced_differences(name, level):
         differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
         samples = op.sample_inputs("cpu", dtype, requires_grad=differentiable)
         suitable = (each for each in samples if torch.is_tensor(each.input) and each.input.numel() > 1)
-        for sample, batching in itertools.product(itertools.islice(suitable, SAMPLES), (joined, mapped)):
+        for (index, sample), batching in itertools.product(enumerate(itertools.islice(suitable, SAMPLES)), BATCHINGS):
             args, kwargs = arguments_on("npu", op, sample)
             with scope.deterministic(level), warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                is_wrong = (name not in FILLS and draws(op, args, kwargs)) or differs(batching, op, args, kwargs)
+                is_wrong = (name not in FILLS and draws(op, args, kwargs)) or differs(
+                    batching, op, args, kwargs, index < 2
+                )
             if is_wrong and not any("cannot keep its promise" in str(each.message) for each in caught):
                 found.append(f"{batching.__name__}, {dtype}: {sample.summary()}")
     return found

@@ -38,11 +38,15 @@ def exit_scope() -> None:
     if (traced := _scopes_being_traced()) is not None:
         traced.pop()
         return
-    if mark := levels.scope_mark():
-        for node in capture.computing_nodes(mark):
-            node.args = (levels.current_level(), node.target, *node.args)  # type: ignore[arg-type]
-            node.target = write_at_level if node.is_impure() else call_at_level
+    level, mark = levels.current_level(), levels.scope_mark()
     levels.unwind_scopes(levels.scope_depth() - 1)
+    for node in capture.computing_nodes(mark) if mark else ():
+        if getattr(node.target, "__name__", "") == "with_effects":  # torch has to find these nodes as they are
+            if not str(node.args[1]).startswith(("aten.", "profiler.")):  # which only check, print or time
+                raise NotImplementedError(f"A compiler cannot keep {_SCOPE} around {node.args[1]}, which has effects.")
+            continue
+        node.args = (level, node.target, *node.args)  # type: ignore[arg-type]
+        node.target = write_at_level if node.is_impure() else call_at_level
 
 
 def call_at_level(level: int, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -124,7 +124,7 @@ def _judge_formulas_as_their_operators() -> None:
 
 def _leave_mixed_devices_to_the_card() -> None:
     """Fake tensors refuse them in words of their own, with no finding and whatever the run allows."""
-    from torch._subclasses import FakeTensor
+    from torch._subclasses.fake_tensor import FakeTensor, UnsupportedOperatorException
 
     from drynpu.device.compile import opaque, verdicts
 
@@ -134,10 +134,13 @@ def _leave_mixed_devices_to_the_card() -> None:
         try:
             return find(op, flat_args)
         except RuntimeError:
-            devices = [tensor.device for tensor in opaque.tensors_in(flat_args) if not tensor.is_cpu]
-            if verdicts.is_compiling() and {device.type for device in devices} == {"npu"}:
-                return devices[0], False
-            raise
+            devices = [tensor.device for tensor in opaque.tensors_in(flat_args)]
+            cards = [device for device in devices if device.type != "cpu"]
+            if not (verdicts.is_compiling() and {card.type for card in cards} == {"npu"}):
+                raise
+            if op._schema.is_mutable and devices[0].type == "cpu":  # made functional, it would move its tensor
+                raise UnsupportedOperatorException(op) from None  # so Dynamo leaves it to eager code
+            return cards[0], False
 
     FakeTensor._find_common_device = staticmethod(_find_common_device)  # type: ignore[method-assign, assignment]
 

@@ -157,18 +157,27 @@ def _stays_on_card(node: Node) -> bool:
         return len({tensor.device for tensor in tensors}) > 1
     if TREATMENTS.get(name) in _MATRIX_WORK or name == "aten::convolution_backward":
         return _is_slow_on_host(tensors[0].dtype)
+    is_half = any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors)
+    if (
+        is_half and op in torch._inductor.lowering.fallbacks and _is_plain(node)
+    ):  # the CPU may lack the kernel that Inductor would call
+        return True
     is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
     return is_random or op.namespace not in _COMPILED_NAMESPACES
 
 
 def _computes_on_host(node: Node) -> bool:
     """Such a call is kept out of the generated code, all of whose buffers are charged to the card."""
-    op, results = node.target, tensors_in(_value(node))
+    return _is_plain(node) and any(card_of(result) == HOST and result.dim() for result in tensors_in(_value(node)))
+
+
+def _is_plain(node: Node) -> bool:
+    """Whether it calls one of torch's operators that a twin can stand for in generated code."""
+    op = node.target
     if not isinstance(op, OpOverload) or op.is_view or op._schema.is_mutable or node.meta.get("unbacked_bindings"):
         return False
-    if op is torch.ops.aten.lift_fresh_copy.default:  # of a constant, which is no fake tensor
-        return False
-    return op.namespace in _COMPILED_NAMESPACES and any(card_of(result) == HOST and result.dim() for result in results)
+    # That one takes a constant, which is no fake tensor.
+    return op.namespace in _COMPILED_NAMESPACES and op is not torch.ops.aten.lift_fresh_copy.default
 
 
 def _move_call(node: Node, copy: Node, level: int) -> None:

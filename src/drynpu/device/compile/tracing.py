@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _detect_infra_mode
 
 from drynpu.determinism import levels
 from drynpu.determinism.operators import first_level_on_device
+from drynpu.device import core
 from drynpu.device.compile import lines, verdicts
 from drynpu.device.compile.kernel_calls import differentiable, eager_calls, kernel_calls
 from drynpu.device.compile.opaque import NAMESPACE, tensors_in, twin_of
@@ -26,6 +27,13 @@ from drynpu.device.kernel_scope import one_kernel
 from drynpu.device.rules.install import GATED
 
 _TRANSFERS = ("aten::_foreach_copy", "aten::_to_copy", "aten::copy", "prims::device_put")
+# The dtypes of the first argument for which generated code fails, or gives another result.
+_CONVERTED = {
+    "convert:bool-as-bytes": (torch.bool,),
+    "convert:float32-inside": (torch.float16, torch.bfloat16),
+    "convert:integer-values": (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    "convert:integers-as-floats": (torch.int32,),
+}
 
 
 class _State(threading.local):
@@ -170,7 +178,21 @@ def _twins_arguments(
         governing = levels.current_level() if state.for_inductor else levels.HIGHEST_LEVEL
         if _is_governed(op, args, kwargs, governing):
             return extra
+    if state.for_inductor and _is_converted(op, args, kwargs):
+        return extra
     return extra if is_judged and verdicts.is_watched(op, args, kwargs) else {}
+
+
+def _is_converted(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the card takes this call only because the device converts it for the CPU's kernel."""
+    with verdicts.muted():
+        calls = kernel_calls(op, args, kwargs)
+    return any(
+        call.args[0].dtype in _CONVERTED[row.effect]
+        for call in calls
+        for row in core.profile().rows.get(call.op.name().removeprefix("aten::"), ())
+        if row.effect in _CONVERTED
+    )
 
 
 def _is_governed(op: OpOverload, args: Any, kwargs: dict[str, Any], level: int) -> bool:
