@@ -18,6 +18,8 @@ TABLE = Path(__file__).with_name("verified_apis.tsv")
 BRANCHES, SINCE = ("master", "v2.7.1"), "2026-01-01"
 NAME = r"(?<![\w/.#])torch(?:\.[A-Za-z_]\w*)+"
 LISTED = re.compile(rf"^[\s>|#*\-•\d.、)]*(?:API\W+)?[`*]*({NAME})", re.MULTILINE)
+# A contributor adapts PyTorch's test where there is a direct one, and otherwise writes their own.
+COVERAGE = {"test_upstream": "direct", "test": "not direct"}
 # Commits whose APIs were known before the split. They can only be tuned on.
 SEEN = {
     *("7536754fc", "94607eabb", "b2933bc8b", "b994957f7", "ccc58df59", "acc7e9a5c", "68763bb3d", "339c20e39"),
@@ -35,7 +37,7 @@ def digest(text: str) -> int:
     return int(hashlib.sha256(text.encode()).hexdigest(), 16)
 
 
-def commits(clone: str) -> list[tuple[str, list[str]]]:
+def commits(clone: str) -> list[tuple[str, list[str], str]]:
     found = []
     log = git(clone, "log", *BRANCHES, f"--since={SINCE}", "--abbrev=9", "--name-only", "--format=%x01%h%x02%B%x02")
     for entry in log.split("\x01")[1:]:
@@ -49,19 +51,24 @@ def commits(clone: str) -> list[tuple[str, list[str]]]:
         names = {name for name in re.findall(NAME, subject) or LISTED.findall(message) if "npu" not in name}
         used = [name for name in names if name.rpartition(".")[2] in words]
         if apis := [name for name in used if describe(name, False).get("kind", "module") != "module"]:
-            found.append((commit, sorted(apis, key=digest)))
+            folders = {file.partition("/")[0] for file in files.split()}
+            found.append((commit, sorted(apis, key=digest), COVERAGE[folders.pop()] if len(folders) == 1 else ""))
     return found
 
 
 def main(clone: str) -> None:
     rows, taken = [], set()
-    for commit, apis in sorted(commits(clone), key=lambda row: row[0] not in SEEN):
+    for commit, apis, coverage in sorted(commits(clone), key=lambda row: row[0] not in SEEN):
         if taken.isdisjoint(apis):  # otherwise it is the same work, on another branch
-            rows.append((apis[0], commit, "tuning" if commit in SEEN or digest(apis[0]) % 5 < 2 else "held-out"))
+            rows.append(
+                (apis[0], commit, coverage, "tuning" if commit in SEEN or digest(apis[0]) % 5 < 2 else "held-out")
+            )
         taken.update(apis)
     credit = "# Names from the commit messages of Ascend/pytorch (Huawei and contributors, BSD-3-Clause)\n"
-    TABLE.write_text(credit + "".join("\t".join(row) + "\n" for row in [("api", "commit", "set"), *sorted(rows)]))
-    print({name: sum(row[2] == name for row in rows) for name in ("tuning", "held-out")})
+    TABLE.write_text(
+        credit + "".join("\t".join(row) + "\n" for row in [("api", "commit", "coverage", "set"), *sorted(rows)])
+    )
+    print({name: sum(row[3] == name for row in rows) for name in ("tuning", "held-out")})
 
 
 if __name__ == "__main__":

@@ -299,6 +299,10 @@ def test_trace_confirms_refutes_and_discovers(report_of, write_files, tmp_path):
             def test_dead_code(self):
                 if len(self.id()) == 0:
                     self.assertEqual(torch.fliplr(torch.ones(1, 1)), 1)
+            def test_says_nothing(self):
+                self.assertTrue(torch.flipud(torch.ones(1)) is not None or True)
+            def test_on_the_way(self):
+                self.assertEqual(torch.cumsum(torch.roll(torch.arange(2), 1), 0).tolist(), [1, 1])
             def test_class_made_at_run_time(self):
                 made = vars(torch.package)["PackageExporter"](io.BytesIO())
                 made.dependency_graph.add_edge("a", "b")
@@ -307,12 +311,16 @@ def test_trace_confirms_refutes_and_discovers(report_of, write_files, tmp_path):
     apis = [
         "torch.flip",
         "torch.fliplr",
+        "torch.flipud",
+        "torch.roll",
         f"{EXPORTER}.all_paths",
         "--tests",
         write_files(tmp_path, {"test_a.py": source}),
     ]
-    assert [one["coverage"] for one in report_of("audit", *apis)["results"]] == ["direct", "direct", "none"]
-    flip, fliplr, all_paths = report_of("audit", *apis, "--trace")["results"]
+    assert [one["coverage"] for one in report_of("audit", *apis)["results"]] == ["direct"] * 3 + ["indirect", "none"]
+    flip, fliplr, flipud, roll, all_paths = report_of("audit", *apis, "--trace")["results"]
     assert (flip["coverage"], flip["evidence"][0]["traced"]) == ("direct", "confirmed")
     assert (fliplr["coverage"], fliplr["refuted"][0]["traced"]) == ("none", "not reached")
+    assert (flipud["coverage"], flipud["evidence"][0]["traced"]) == ("indirect", "not asserted")
+    assert (roll["coverage"], roll["evidence"][0]["how"]) == ("direct", "fault")
     assert (all_paths["coverage"], all_paths["evidence"][0]["traced"]) == ("direct", "confirmed")

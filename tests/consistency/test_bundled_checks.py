@@ -3,6 +3,7 @@
 import ast
 import gc
 import inspect
+import logging
 import runpy
 import sys
 import types
@@ -13,7 +14,8 @@ import torch
 import torch.utils.checkpoint
 
 from drynpu.consistency.audit.library import Library
-from drynpu.consistency.bundled import CHECKS, BundledChecks, files_to_submit
+from drynpu.consistency.bundled import CHECKS, BundledChecks
+from drynpu.consistency.submitting.composing import from_bundled
 from drynpu.consistency.worker.describe import walk
 from drynpu.torch_install import find_torch
 
@@ -117,11 +119,12 @@ def test_adding_a_check_is_adding_a_file(library, tmp_path):
     assert [job.test for job in BundledChecks(library, tmp_path).jobs("torch.flip")] == ["test_mirror"]
 
 
-def test_a_skeleton_fails_until_it_is_filled_in(library, tmp_path):
-    api = "torch.fx.node.map_arg"
-    [(name, text)] = files_to_submit(api, library.module_of(api), []).items()
-    (tmp_path / name).write_text(text)
-    result = unittest.TestResult()
-    unittest.defaultTestLoader.loadTestsFromTestCase(runpy.run_path(tmp_path / name)["TestNodeMapArg"]).run(result)
-    assert (len(result.failures), result.errors) == (2, [])
-    assert "import torch.fx.node\n" in text
+@pytest.mark.parametrize("path", sorted(CHECKS.glob("*.py")), ids=lambda path: path.name)
+def test_a_check_passes_as_it_is_handed_in(path, tmp_path, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("LoggingTensor"), "handlers", [])  # pytest's cannot format its records
+    text = from_bundled(path.read_text(encoding="utf-8"))
+    assert "import TestCase, run_tests" in text and "unittest.TestCase" not in text and "mypy" not in text
+    (tmp_path / path.name).write_text(text, encoding="utf-8")
+    module, result = types.SimpleNamespace(**runpy.run_path(str(tmp_path / path.name))), unittest.TestResult()
+    unittest.defaultTestLoader.loadTestsFromModule(module).run(result)
+    assert result.testsRun and result.wasSuccessful(), "".join(text for _, text in result.errors + result.failures)

@@ -24,73 +24,98 @@ SUITE = """
         def test_c_afterwards(self):
             self.assertFalse(torch.is_storage(1))
         def test_device_generic(self):
-            self.assertEqual(rnn.pad_sequence([torch.ones(1, device=DEVICE)]).shape, (1, 1))
-        def test_written_for_the_cpu(self):
-            self.assertEqual(torch.is_floating_point(torch.ones(1)), True)
-        def test_tied_to_the_cpu(self):
-            self.assertEqual(torch.is_complex(torch.from_numpy(torch.ones(1).numpy())), False)
-        def test_differs_on_the_device(self):
-            self.assertEqual(torch.numel(torch.ones(1, device=DEVICE)), 1 if DEVICE == "cpu" else 2)
+            self.assertEqual(torch.numel(torch.ones(2, device=DEVICE)), 2)
+        def test_a_limit_elsewhere(self):
+            x = torch.ones([2] * 9, device=DEVICE)
+            self.assertEqual(torch.numel(x.transpose(0, 8).contiguous()), 512)
+        def test_a_bystander(self):
+            self.assertEqual(torch.numel(torch.ones(2, device=DEVICE)), 2 if DEVICE == "cpu" else 3)
         def test_for_another_torch(self):
-            self.assertEqual(torch.typename(1), "integer")
+            self.assertEqual(torch.numel(torch.ones(2)), "two")
         def test_beyond_the_dry_run(self):
             if DEVICE == "npu":
                 raise NotImplementedError("torch_npu.x is not implemented in drynpu.")
-            self.assertTrue(torch.is_grad_enabled())
+            self.assertEqual(torch.numel(torch.ones(1)), 1)
+        def test_written_for_the_cpu(self):
+            self.assertEqual(torch.is_complex(torch.ones(1)), False)
+        def test_tied_to_the_cpu(self):
+            self.assertEqual(torch.is_complex(torch.from_numpy(torch.ones(1).numpy())), False)
+        def test_only_with_cuda(self):
+            if torch.cuda.is_available():
+                self.assertTrue(rnn.pack_sequence([torch.ones(1)]).cuda().is_cuda)
 
     @pytest.mark.parametrize("value", [1, "a"])
     def test_in_pytest_style(value):
-        assert not torch.is_tensor(value)
+        assert torch.is_complex(torch.ones(1)) != value
     """
-APIS = ["is_storage", "nn.utils.rnn.pad_sequence", "is_floating_point", "is_complex", "numel", "typename", "is_tensor"]
 
 
 @pytest.fixture(scope="module")
-def results(report_of, write_files, tmp_path_factory):
-    files = {"test_it.py": SUITE, "test_old.py": "import torch, gone\ndef test_it(): assert torch.is_nonzero(1)"}
-    folder = write_files(tmp_path_factory.mktemp("suite"), files)
-    report = report_of("verify", *APIS, "is_nonzero", "is_grad_enabled", "--tests", folder, "--timeout", 8, status=1)
-    return {result["api"]: result for result in report["results"]}
+def suite(write_files, tmp_path_factory):
+    files = {"test_it.py": SUITE, "test_old.py": "import torch, gone\ndef test_it(): assert torch.is_complex(1)"}
+    return write_files(tmp_path_factory.mktemp("suite"), files)
 
 
-def counts(result):
+@pytest.fixture(scope="module")
+def results(report_of, suite):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DRYNPU_KEEP_GOING", "1")  # under which a refusal would pass
+        report = report_of("verify", "numel", "is_complex", "nn.utils.rnn.PackedSequence.cuda", "--tests", suite)
+    return {result["api"].rpartition(".")[2]: result for result in report["results"]}
+
+
+def upstream(result):
     [run] = result["runs"]
     assert run["device"] == "npu"
-    return run["passed"], run["failed"], run["skipped"]
+    return {test["test"].rpartition(".")[2]: test for test in run["tests"] if test["kind"] == "upstream"}
 
 
-def test_a_crash_or_a_hang_does_not_end_the_run(results):
-    crash, hang, afterwards = results["is_storage"]["runs"][0]["tests"]
+@pytest.mark.slow
+def test_a_crash_or_a_hang_does_not_end_the_run(report_of, suite):
+    [result] = report_of("verify", "is_storage", "--tests", suite, "--timeout", 8, status=1)["results"]
+    crash, hang, afterwards = upstream(result).values()
     assert ("crashed" in crash["message"], crash["on_cpu"]) == (True, "failed")
     assert ("hung" in hang["message"], hang["on_cpu"]) == (True, "passed")
-    assert afterwards["status"] == "passed"
+    assert (afterwards["status"], result["verdict"]) == ("passed", "inconclusive")
 
 
 @pytest.mark.parametrize(
-    ("api", "expected", "device_use", "verdict", "action"),
+    ("api", "test", "status", "cause", "said"),
     [
-        ("nn.utils.rnn.pad_sequence", (1, 0, 0), "tensor", "consistent", "reuse-upstream-test"),
-        ("is_tensor", (1, 0, 0), "none", "consistent", "reuse-upstream-test"),
-        ("is_floating_point", (1, 0, 0), "tensor", "consistent", "adapt-upstream-test"),
-        ("is_complex", (0, 0, 1), "tensor", "unverified", "adapt-upstream-test"),
-        ("numel", (0, 1, 0), "tensor", "inconsistent", "fix-api"),
-        ("typename", (0, 1, 0), "unknown", "inconclusive", "adapt-upstream-test"),
-        ("is_grad_enabled", (0, 0, 1), "unknown", "unverified", "adapt-upstream-test"),
-        ("is_nonzero", (0, 0, 1), "unknown", "unverified", "adapt-upstream-test"),
+        ("numel", "test_device_generic", "passed", None, ""),
+        ("numel", "test_a_limit_elsewhere", "skipped", "limit", "a limit of the card elsewhere"),
+        ("numel", "test_a_bystander", "failed", "another", "2 != 3"),
+        ("numel", "test_for_another_torch", "failed", "another", "2 != 'two'"),
+        ("numel", "test_beyond_the_dry_run", "skipped", None, "the dry run lacks"),
+        ("is_complex", "test_written_for_the_cpu", "passed", None, ""),
+        ("is_complex", "test_in_pytest_style", "passed", None, ""),
+        ("is_complex", "test_tied_to_the_cpu", "skipped", None, "needs adapting"),
+        ("is_complex", "test_it", "skipped", None, "could not be loaded"),
     ],
 )
-def test_what_follows_from_an_upstream_test(results, api, expected, device_use, verdict, action):
-    result = results[api]
-    assert (counts(result), result["device_use"], result["verdict"]) == (expected, device_use, verdict)
-    assert action in result["actions"]
-    assert ("fix-api" in result["actions"]) == (verdict == "inconsistent")
+def test_a_test_that_fails_for_another_reason_convicts_nobody(results, api, test, status, cause, said):
+    outcome = upstream(results[api])[test]
+    assert (outcome["status"], outcome["cause"]) == (status, cause) and said in outcome["message"]
+    assert status != "failed" or "self.assertEqual(torch.numel" in outcome["place"]
+    assert (results[api]["verdict"], results[api]["device_use"]) == ("consistent", "tensor")
 
 
+def test_actions_follow_from_how_the_tests_ran(results):
+    assert [result["actions"][0] for result in results.values()] == ["reuse-upstream-test"] + [
+        "adapt-upstream-test"
+    ] * 2
+
+
+def test_a_test_that_passes_without_calling_the_api_proves_nothing(results):
+    assert upstream(results["cuda"])["test_only_with_cuda"]["status"] == "passed"
+    assert results["cuda"]["verdict"] == "unverified"
+
+
+@pytest.mark.slow
 def test_an_operator_is_compared_with_the_cpu(report_of):
     results = report_of("check", "Tensor.cumsum_", "torch.absolute", "F.dropout", "torch.empty_like")["results"]
     for result in results:
-        passed, failed, _ = counts(result)
-        assert (passed > 0, failed, result["device_use"]) == (True, 0, "tensor"), result
+        assert (result["verdict"], result["runs"][0]["failed"], result["device_use"]) == ("consistent", 0, "tensor")
     assert "abs[float32]" in [test["test"] for test in results[1]["runs"][0]["tests"]]
 
 
@@ -112,21 +137,9 @@ def test_a_card_is_used_if_it_works_and_simulated_if_not(tmp_path, monkeypatch, 
     assert "the card does not work" in capsys.readouterr().err
 
     working = tmp_path / "python"
-    working.write_text("""#!/bin/sh\nprintf '{"event": "ready"}\\n{"event": "end"}\\n' >> "$3"\n""")
+    working.write_text("""#!/bin/sh\nprintf '{"event": "identified"}\\n{"event": "end"}\\n' >> "$3"\n""")
     working.chmod(0o755)
     assert Environment.of(str(working)).with_device().mode == "card"
-
-
-def test_a_refusal_of_the_card_fails_a_check_whatever_the_variables_say(report_of, write_files, tmp_path, monkeypatch):
-    monkeypatch.setenv("DRYNPU_KEEP_GOING", "1")
-    source = """
-        import torch
-        def test_it():
-            x = torch.ones([2] * 9, device="npu" if hasattr(torch, "npu") else "cpu")
-            assert torch.numel(x.transpose(0, 8).contiguous()) == 512
-        """
-    report = report_of("check", "torch.numel", "--tests", write_files(tmp_path, {"test_it.py": source}), status=1)
-    assert report["results"][0]["verdict"] == "inconsistent"
 
 
 def test_a_python_that_cannot_run_checks_is_bad_input(command, tmp_path):

@@ -5,11 +5,13 @@ import pytest
 FILES = {
     "apis.csv": "api,owner\ntorch.flip,me\n",
     "suite/test_flip.py": "import torch\ndef test_flip():\n    assert torch.flip(load('https://me:hunter22@host/x'))\n",
+    "mine.py": "import torch\n",
     "docs/torch.md": "|API|Supported|\n|--|--|\n|torch.flip|Yes|\n",
 }
 READERS = {
     "apis.csv": ["support", "--from", "apis.csv"],
     "suite/test_flip.py": ["audit", "torch.flip", "--tests", "suite"],
+    "mine.py": ["verify", "torch.flip", "--test-file", "mine.py"],
     "docs/torch.md": ["support", "torch.flip", "--docs", "docs"],
 }
 

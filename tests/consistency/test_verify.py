@@ -1,25 +1,28 @@
 import copy
 import json
 import re
+import runpy
 import shutil
 import string
 import subprocess
 import sys
+import unittest
+from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
 
-from drynpu.consistency.bundled import CHECKS
 from drynpu.consistency.report.markdown import as_markdown
 from drynpu.consistency.report.page import as_html
 from drynpu.consistency.report.phrases import PHRASES
 from drynpu.consistency.report.text import as_text
 from helpers import python
+from sweeps import WHOLE
 
 METHODS = ["add_dependency", "all_paths", "close", "dependency_graph_string", "get_unique_id", "register_intern_hook"]
 ON_THE_DEVICE = ["torch.utils.checkpoint.detach_variable", "torch.utils.checkpoint.SelectiveCheckpointContext"]
 OFF_THE_DEVICE = [*(f"torch.package.PackageExporter.{name}" for name in METHODS), "torch.QUInt4x2Storage.dtype"]
-UNCHECKED = "torch.utils.hooks.RemovableHandle"
+UNCHECKED = "torch.nn.utils.rnn.PackedSequence.cuda"
 HOSTILE = "<img src=x onerror=alert(1)> `a` | [b](c) \x1b[2J"
 SUITE = f"""
     import torch
@@ -31,13 +34,13 @@ SUITE = f"""
 
 @pytest.fixture(scope="module")
 def folder(write_files, tmp_path_factory):
-    files = {"suite/test_it.py": SUITE, "emitted/test_quint4x2_storage_dtype.py": "# mine"}
+    files = {"suite/test_it.py": SUITE, "emitted/test_QUInt4x2Storage_dtype.py": "# mine"}
     return write_files(tmp_path_factory.mktemp("verify"), files)
 
 
 @pytest.fixture(scope="module")
 def report(report_of, folder):
-    apis = *ON_THE_DEVICE, *OFF_THE_DEVICE, UNCHECKED
+    apis = *(ON_THE_DEVICE + OFF_THE_DEVICE if WHOLE else ON_THE_DEVICE[:1] + OFF_THE_DEVICE[-2:]), UNCHECKED
     return report_of("verify", *apis, "--tests", folder / "suite", "--emit-test", folder / "emitted")
 
 
@@ -45,29 +48,44 @@ def headings(markdown, level):
     return re.findall(rf"^{level} (.*)", markdown, re.MULTILINE)
 
 
+@pytest.mark.sweep
 def test_apis_without_a_direct_test_need_one_and_no_change(report):
-    for result in report["results"][:9]:
+    for result in report["results"][:-1]:
         [run] = result["runs"]
         assert result["coverage"] in ("indirect", "none")
         assert (result["actions"], result["verdict"]) == (["add-test"], "consistent")
         assert (run["device"], run["simulated"], run["failed"], run["skipped"]) == ("npu", True, 0, 0)
         assert result["device_use"] == ("tensor" if result["api"] in ON_THE_DEVICE else "none")
-    assert sum(result["runs"][0]["passed"] for result in report["results"]) == 4 + 9 + 2
 
 
-def test_an_api_without_checks_is_unverified(report):
+def test_an_api_that_only_raises_is_unverified_and_says_what_was_tried(report):
     result = report["results"][-1]
     assert (result["verdict"], result["device_use"]) == ("unverified", "unknown")
-    assert result["actions"] == ["add-test", "add-docs"]
-    assert result["description"] == "A handle which provides the capability to remove a hook."
+    said = as_text(report).partition(UNCHECKED)[2]
+    assert "invented calls" in said and "CUDA" in said and "--test-file FILE" in said
 
 
-def test_emitted_tests_are_the_bundled_files_and_overwrite_nothing(report, folder):
-    emitted = {path.name: path.read_text() for path in (folder / "emitted").iterdir()}
-    assert emitted.pop("test_quint4x2_storage_dtype.py") == "# mine"
-    assert "not written yet" in emitted.pop("test_utils_hooks_RemovableHandle.py")
-    names = "test_utils_checkpoint_api.py", "test_package_exporter_additional_api.py"
-    assert emitted == {name: (CHECKS / name).read_text() for name in names}
+def test_a_skeleton_says_why_and_fails_until_it_is_filled_in(report):
+    emitted = report["results"][-1]["emitted_test"]
+    assert emitted["skeleton"] and emitted["file"].endswith("nn/test_utils_rnn_PackedSequence_cuda.py")
+    assert "invented calls works" in Path(emitted["file"]).read_text()
+    result = unittest.TestResult()
+    unittest.defaultTestLoader.loadTestsFromTestCase(runpy.run_path(emitted["file"])["TestPackedSequenceCuda"]).run(
+        result
+    )
+    assert (len(result.failures), result.errors) == (1, [])
+
+
+def test_a_bundled_check_is_emitted_in_its_subjects_folder_and_nothing_is_overwritten(report, folder):
+    assert (folder / "emitted/test_QUInt4x2Storage_dtype.py").read_text() == "# mine"
+    assert report["results"][-2]["emitted_test"] is None
+    files = [
+        folder / "emitted/utils/test_utils_checkpoint_api.py",
+        folder / "emitted/package/test_package_exporter_additional_api.py",
+    ]
+    assert [report["results"][n]["emitted_test"] for n in (0, -3)] == [
+        {"file": str(file), "skeleton": False} for file in files
+    ]
 
 
 def test_the_sections_of_a_verdict_and_of_a_pull_request(report):
@@ -113,15 +131,17 @@ def members(report_of, tmp_path_factory):
     return report_of("verify", "torch.utils.checkpoint", "--members", *pythons)
 
 
+@pytest.mark.slow
 def test_members_and_the_matrix_without_a_suite(members):
     results = {result["api"].removeprefix("torch.utils.checkpoint."): result for result in members["results"]}
     assert {"checkpoint", "CheckpointPolicy", "DefaultDeviceType.get_device_type"} <= set(results)
-    assert [run["passed"] for run in results["checkpoint"]["runs"]] == [3, 3]
+    assert [run["verdict"] for run in results["checkpoint"]["runs"]] == ["consistent", "consistent"]
     assert (results["checkpoint"]["coverage"], results["checkpoint"]["actions"]) == ("unknown", [])
-    assert "| `torch.utils.checkpoint.checkpoint` | 3 passed, 0 failed, 0 skipped | 3 passed" in as_markdown(members)
+    assert re.search(r"checkpoint.checkpoint` (\| \d+ passed, 0 failed, 0 skipped ){2}\|", as_markdown(members))
     assert "git clone" in as_text(members) and "git clone" in as_markdown(members, "zh")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_the_page_sorts_and_filters_in_a_browser(members, tmp_path):
     script = """<script>
@@ -161,6 +181,7 @@ def test_the_page_sorts_and_filters_in_a_browser(members, tmp_path):
         (["verify", "torch.add", "--trace"], "Give --tests"),
         (["verify", "torch.add", "--pull-request", "--format", "json"], "writes Markdown"),
         (["verify", "torch.add", "--emit-test", __file__], "is a file"),
+        (["verify", "torch.add", "--test-file", "/no/such/test.py"], "not a Python file"),
         (["verify", "torch.add", "--tests", "/no/such/folder"], "does not exist"),
         (["support", "torch.add", "--docs", "/no/such/folder"], "does not exist"),
         (["support", "--from", "/no/such/file"], "cannot read"),

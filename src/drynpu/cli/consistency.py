@@ -21,7 +21,7 @@ from drynpu.errors import DrynpuError, say
 
 if TYPE_CHECKING:
     from drynpu.consistency.environments import Environment
-    from drynpu.consistency.inquiry import Inquiry
+    from drynpu.consistency.results import Report
 
 _Command = Callable[..., None]
 _PATH = click.Path(path_type=Path, readable=False)
@@ -69,41 +69,38 @@ _running = _options(
 )
 
 
-def _begin(command: str, options: dict[str, Any]) -> Inquiry:
-    """Reads the inputs, so that a bad one is refused before anything slow."""
-    from drynpu.consistency.inquiry import Inquiry
+def _inquire(command: str, options: dict[str, Any]) -> Report:
+    from drynpu.consistency.inquiry import Request, inquire
     from drynpu.consistency.names import read_list
 
     # So that a terminated run stops its workers, as an interrupted one does.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, previous))
+    family = _family(options)
     names = [*options["apis"], *(name for path in options["lists"] for name in read_list(path))]
     if not names and (command != "check" or options["members"]):
         raise DrynpuError(f"no API is named. Give names or --from FILE, as in: drynpu {command} torch.add")
     if options.get("trace") and not options["tests"]:
         raise DrynpuError("--trace runs the tests of a suite. Give --tests DIR.")
+    for file in options.get("own_tests", ()):
+        if not file.is_file() or file.suffix != ".py":
+            raise DrynpuError(f"--test-file: {file} is not a Python file. Give the file that holds your tests.")
     if options["output"] and options["output"].is_dir():
         raise DrynpuError(f"--output: {options['output']} is a folder. Name a file.")
     if options["output"]:
         _protect_inputs(options["output"], options)
-    environment = _environments(options)[0]
-    inquiry = Inquiry(command, names)
-    if options.get("docs"):
-        inquiry.open_docs(options["docs"])
-    if options.get("tests"):
-        inquiry.open_suite(options["tests"])
-    if options["members"]:
-        inquiry.expand_members(environment)
-    if not names:
-        inquiry.take_bundled_apis()
-    return inquiry
+    passed_on = ("members", "tests", "trace", "docs", "max_tests", "timeout", "own_tests", "emit_to")
+    given = {name: options[name] for name in passed_on if name in options}
+    return inquire(Request(command, names, _environments(options), family=family, chip=_model(options), **given))
 
 
 def _protect_inputs(output: Path, options: dict[str, Any]) -> None:
     from drynpu.files import refuse_overwriting
 
-    refuse_overwriting(output, [*options["lists"], *(one.python for one in _environments(options))])
-    for name, suffix in (("tests", ".py"), ("emit_test", ".py"), ("docs", ".md")):
+    refuse_overwriting(
+        output, [*options["lists"], *options.get("own_tests", ()), *(one.python for one in _environments(options))]
+    )
+    for name, suffix in (("tests", ".py"), ("emit_to", ".py"), ("docs", ".md")):
         refuse_overwriting(output, filter(None, [options.get(name)]), [suffix])
 
 
@@ -116,17 +113,16 @@ def _environments(options: dict[str, Any]) -> list[Environment]:
 def _family(options: dict[str, Any]) -> str:
     from drynpu.ascend.support import find_family
 
-    return find_family("A2" if options["chip"] is None else options["chip"])
+    return find_family("A2" if options.get("chip") is None else options["chip"])
 
 
-def _start_devices(inquiry: Inquiry, options: dict[str, Any]) -> None:
+def _model(options: dict[str, Any]) -> str | None:
     from drynpu.ascend.chips import find_chip
 
     try:
-        model = find_chip(options["chip"] or "").model
+        return find_chip(options.get("chip") or "").model
     except DrynpuError:  # a family, which bears on the vendor's docs alone
-        model = None
-    inquiry.look_up_on([environment.with_device(model) for environment in _environments(options)])
+        return None
 
 
 def _form(options: dict[str, Any], default: str = "text") -> str:
@@ -134,11 +130,11 @@ def _form(options: dict[str, Any], default: str = "text") -> str:
     return str(options["form"] or _SUFFIXES.get(suffix, default))
 
 
-def _finish(inquiry: Inquiry, options: dict[str, Any], form: str) -> None:
+def _finish(found: Report, options: dict[str, Any], form: str) -> None:
     from drynpu.consistency.report import data, markdown, statements, text
     from drynpu.files import refuse_overwriting, write_file
 
-    report, language, output = data.as_data(inquiry.report, __version__), options["lang"], options["output"]
+    report, language, output = data.as_data(found, __version__), options["lang"], options["output"]
     if form == "html":
         from drynpu.consistency.report.page import as_html
 
@@ -152,7 +148,7 @@ def _finish(inquiry: Inquiry, options: dict[str, Any], form: str) -> None:
         content = json.dumps(report, indent=2) + "\n" if form == "json" else text.as_text(report, language)
     content = content.encode(errors="replace").decode()
     if output:
-        refuse_overwriting(output, [path for result in inquiry.report.results for path in result.emitted])
+        refuse_overwriting(output, [path for result in found.results for path in result.emitted])
         write_file(output, content)
         say(f"wrote {output}")
     else:
@@ -162,7 +158,7 @@ def _finish(inquiry: Inquiry, options: dict[str, Any], form: str) -> None:
         for result in report["results"]:
             if lines := says.missing(result):
                 say(f"{statements.one_line(result['api'])}: {' '.join(lines)}")
-    sys.exit(inquiry.report.exit_status)
+    sys.exit(found.exit_status)
 
 
 @click.command()
@@ -176,23 +172,14 @@ def audit(**options: Any) -> None:
         raise DrynpuError("audit needs a suite. Give --tests the test folder of a PyTorch checkout.")
     if len(options["pythons"]) > options["trace"]:
         raise DrynpuError("audit takes one --python, and only with --trace.")
-    inquiry = _begin("audit", options)
-    inquiry.look_up()
-    inquiry.audit()
-    if options["trace"]:
-        inquiry.trace(_environments(options)[0], options["max_tests"], options["timeout"])
-    _finish(inquiry, options, _form(options))
+    _finish(_inquire("audit", options), options, _form(options))
 
 
 @click.command()
 @_options(_common, _chip, _docs)
 def support(**options: Any) -> None:
     """Say what the vendor's docs say of APIs, per chip, with dtypes."""
-    family = _family(options)
-    inquiry = _begin("support", options)
-    inquiry.look_up()
-    inquiry.support(family)
-    _finish(inquiry, options, _form(options))
+    _finish(_inquire("support", options), options, _form(options))
 
 
 @click.command()
@@ -205,38 +192,26 @@ def check(**options: Any) -> None:
     """
     if options["chip"] is not None and _family(options) != "A2":
         raise DrynpuError(f"--chip: {options['chip']} cannot be simulated. Choose one of the A2 family, such as 910B3.")
-    inquiry = _begin("check", options)
-    _start_devices(inquiry, options)
-    if options["tests"]:
-        inquiry.audit()
-    inquiry.check(options["max_tests"], options["timeout"])
-    _finish(inquiry, options, _form(options))
+    _finish(_inquire("check", options), options, _form(options))
 
 
 @click.command()
 @_options(_common, _tests, _trace, _chip, _docs, _running)
 @click.option("--pull-request", is_flag=True, help="Write the Markdown of a pull request's description.")
-@click.option("--emit-test", type=_PATH, metavar="DIR", help="Write each API's check, or a skeleton, into DIR.")
+@click.option("--emit-test", "emit_to", type=_PATH, metavar="DIR", help="Write a test of each API under DIR.")
+@click.option(
+    "--test-file", "own_tests", type=_PATH, multiple=True, metavar="FILE", help="Run and judge your own test."
+)
 def verify(**options: Any) -> None:
     """Audit, look up and check APIs, and conclude what has to be done.
 
     Repeat --python for a matrix of torch versions. The exit status is 0 if no check fails, 1 if one does, and 2 on
     bad input.
     """
-    family, folder = _family(options), options["emit_test"]
+    folder = options["emit_to"]
     form = _form(options, "markdown" if options["pull_request"] else "html" if options["members"] else "text")
     if options["pull_request"] and form != "markdown":
         raise DrynpuError(f"--pull-request writes Markdown, not {form}. Give --format markdown.")
     if folder and folder.exists() and not folder.is_dir():
         raise DrynpuError(f"--emit-test: {folder} is a file. Name a folder.")
-    inquiry = _begin("verify", options)
-    _start_devices(inquiry, options)
-    if options["tests"]:
-        inquiry.audit()
-    if options["trace"]:
-        inquiry.trace(_environments(options)[0], options["max_tests"], options["timeout"])
-    inquiry.support(family)
-    inquiry.check(options["max_tests"], options["timeout"])
-    if folder:
-        inquiry.emit_tests(folder)
-    _finish(inquiry, options, form)
+    _finish(_inquire("verify", options), options, form)

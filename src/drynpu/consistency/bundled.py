@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -13,30 +12,6 @@ from drynpu.consistency.audit.values import is_scaffolding
 from drynpu.consistency.running import Job
 
 CHECKS = Path(__file__).with_name("checks")
-
-_SKELETON = '''\
-"""Checks {api} on the current accelerator, or else on the CPU."""
-
-import unittest
-
-import torch
-{imports}
-DEVICE = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else torch.device("cpu")
-
-
-class Test{title}(unittest.TestCase):
-    def test_{name}(self):
-        # Use {api}, with any tensors on DEVICE, and assert on what it does.
-        self.fail("not written yet")
-
-    def test_{name}_refuses_bad_input(self):
-        # Assert on its error paths, or delete this test if it has none.
-        self.fail("not written yet")
-
-
-if __name__ == "__main__":
-    unittest.main()
-'''
 
 
 def _subjects(test: str, apis: list[str]) -> list[str]:
@@ -69,18 +44,3 @@ class BundledChecks:
         ending = "." + api.rpartition(".")[2]
         same = [name for name in self.by_api if name.endswith(ending) and self._library.is_same(api, name)]
         return list(dict.fromkeys(job for name in same for job in self.by_api[name]))
-
-
-def files_to_submit(api: str, module: str, bundled: list[Path]) -> dict[str, str]:
-    """The API's bundled checks by file name, or else a skeleton that fails until it is filled in."""
-    if bundled:
-        return {path.name: path.read_text(encoding="utf-8") for path in bundled}
-    parts = api.split(".")[1:] or [api]
-    text = _SKELETON.format(
-        api=api,
-        imports="" if module in ("", "torch") else f"import {module}\n",
-        title="".join(word[:1].upper() + word[1:] for part in parts[-2:] for word in part.split("_")),
-        name=parts[-1].strip("_"),
-    )
-    # Case is kept, because torch.tensor and torch.Tensor are two APIs.
-    return {f"test_{re.sub(r'[^A-Za-z0-9_]', '_', '_'.join(parts))}.py": text}

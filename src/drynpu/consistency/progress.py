@@ -21,12 +21,18 @@ class Bar:
         self._title, self._display = title, display
         self._task = display.add_task(title, total=None)
         self._last_line = time.monotonic()
+        self._state = ""
 
-    def __call__(self, done: int, total: int) -> None:
-        self._display.update(self._task, completed=done, total=total)
+    def __call__(self, done: int, total: int, doing: str = "") -> None:
+        self._display.update(self._task, completed=done, total=total, description=f"{self._title} {doing}".strip())
+        self._state = f"{done}/{total} {doing}".strip()
+        self.beat()
+
+    def beat(self) -> None:
+        """Says again where the work stands, if a log has been silent for a while."""
         if self._display.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            say(f"{self._title}: {done}/{total}")
+            say(f"{self._title}: {self._state}")
 
     def counter(self, total: int) -> Callable[[], None]:
         counts = itertools.count(1)

@@ -44,11 +44,11 @@ class Evidence:
     line: int
     test: str  # its qualified name; empty for code that runs before the tests
     direct: bool
-    how: str  # assertion, name, table, use or torch
+    how: str  # assertion, name, table, use or torch; after a run, also fault
     assertion_at: tuple[str, Span] | None = None  # a file and lines
     via: tuple[str, ...] = ()  # the helpers or torch functions between the test and the API
     certain: bool = True
-    traced: str | None = None  # confirmed, not reached, not run or not observable
+    traced: str | None = None  # confirmed, asserted, not asserted, not reached, not run or not observable
 
 
 @dataclass

@@ -10,6 +10,7 @@ from drynpu.consistency.audit.coverage import Coverage, Evidence, Suite
 from drynpu.consistency.report.phrases import restriction
 from drynpu.consistency.results import Report, Result, Run
 from drynpu.consistency.running import Outcome
+from drynpu.consistency.submitting.own_test import Examination
 from drynpu.consistency.support import Support
 from drynpu.masking import Secrets
 
@@ -77,8 +78,16 @@ def _result(result: Result, report: Report) -> Data:
             "tests_left_out": result.tests_left_out,
             "verdict": result.verdict,
         }
+        limits = {limit.name: limit.says for run in result.runs for limit in run.limits}
+        data["limits"] = [{"name": name, "says": says} for name, says in limits.items()]
+        if own := [_own_test(test, run) for run in result.runs for test in run.own_tests]:
+            data["test_files"] = own
     if report.command == "verify":
         data |= {"actions": result.actions, "emitted": [str(path) for path in result.emitted]}
+        test = result.emitted_test
+        data["emitted_test"] = test and {"file": str(test.file), "skeleton": test.is_skeleton}
+        if test and test.is_skeleton:
+            data["skeleton_because"] = test.reason
     return data
 
 
@@ -129,24 +138,68 @@ def _support(support: Support) -> Data:
     }
 
 
+def _basis(run: Run) -> Data:
+    """What the verdict rests on, in numbers."""
+    proofs, calls = run.proofs, [one for one in run.outcomes + run.set_aside if one.job.kind != "opinfo"]
+    return {
+        "takes_tensors": run.takes_tensors,
+        "matched": sum(one.on_device if run.takes_tensors else one.matched for one in proofs),
+        "from": list(dict.fromkeys(_source(one) for one in proofs)),
+        "notices": sorted({fault for one in proofs for fault in one.notices}),
+        "tests_watched": len(run.watched),
+        "calls_recorded": sum(one.calls for one in calls if one.job.watched),
+        "calls_invented": run.invention.tried,
+        "none_works_because": run.invention.reason or None,
+    }
+
+
+def _source(outcome: Outcome) -> str:
+    if outcome.job.kind == "invented":
+        return "tables" if outcome.job.test.endswith("Info") else "invented"
+    return {"opinfo": "tables", "example": "examples"}.get(outcome.job.kind, outcome.job.kind)
+
+
 def _run(run: Run) -> Data:
     return {
         **{key: run.environment[key] for key in ("torch", "device", "simulated", "executable")},
         "available": run.available,
         **{status: run.count(status) for status in ("passed", "failed", "skipped")},
         "tests": [_outcome(outcome) for outcome in run.outcomes],
+        "set_aside": [_outcome(outcome) for outcome in run.set_aside],
+        "verdict": run.verdict,
+        "basis": _basis(run),
     }
 
 
 def _outcome(outcome: Outcome) -> Data:
     job = outcome.job
+    elsewhere = {"opinfo": "OpInfo", "example": "examples"}.get(job.kind, job.test)
     return {
-        "kind": job.kind,
-        "file": Path(job.file).relative_to(job.suite).as_posix() if job.file else "OpInfo",
+        "kind": "recorded" if job.watched else job.kind,
+        "file": Path(job.file).relative_to(job.suite).as_posix() if job.file else elsewhere,
         "test": outcome.case or job.test,
         "status": outcome.status,
         "message": outcome.message,
         "touched_device": outcome.touched,
         "moved_to_device": outcome.moved,
         "on_cpu": outcome.on_cpu,
+        "cause": outcome.cause or None,
+        "place": outcome.place or None,
+        "repeats": outcome.repeats if outcome.status == "failed" else None,
+        "calls_matched": outcome.matched,
+        "notices": outcome.notices,
+        "source": outcome.source or None,
+    }
+
+
+def _own_test(test: Examination, run: Run) -> Data:
+    return {
+        "file": test.file,
+        "torch": run.environment["torch"],
+        **{status: sum(one.status == status for one in test.outcomes) for status in ("passed", "failed", "skipped")},
+        "calls": test.calls,
+        "calls_api": bool(test.calls),
+        "on_device": test.is_on_device if test.takes_tensors or run.takes_tensors else None,
+        "notices_fault": bool({"wrong", "nothing"} & {*test.notices}),
+        "notices": test.notices,
     }

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from drynpu.consistency.report.data import Data
 from drynpu.consistency.report.statements import Statements
+from drynpu.consistency.submitting.composing import folder_of
 
 Section = tuple[str, list[str]]  # a heading's key, and blocks
 _NUMERALS = "一二三四五六七八九"
@@ -47,7 +48,11 @@ class _Page(Statements):
 
     def pull_request(self) -> list[str]:
         results = self.report["results"]
-        files = [Path(name).name for result in results for name in result["emitted"] or result["bundled"]]
+        files = [
+            folder_of(result["name"]) / Path(name).name
+            for result in results
+            for name in [one["file"] for one in result.get("test_files", [])] + result["emitted"] or result["bundled"]
+        ]
         plan = [
             ("description", self._each(self.description)),
             ("pr_completeness", self.suite() + self._each(lambda result: self.coverage(result) + self.tests(result))),
@@ -66,7 +71,7 @@ class _Page(Statements):
             ("pr_plan", self._numbered(plan, "###")),
             ("pr_docs", self._each(self.docs) + self.source()),
             ("pr_interface", self._each(lambda result: [self.api_change(result)])),
-            ("pr_verification", environment + self._verification() + self._dry_run()),
+            ("pr_verification", environment + self._verification() + self._each(self.conclusion) + self._dry_run()),
             ("pr_checklist", _bullets(checklist)),
         ]
         return [block for key, blocks in sections for block in [f"## {self.say(key)}", *blocks]]

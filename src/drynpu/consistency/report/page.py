@@ -25,7 +25,9 @@ def as_html(report: Data, language: str = "en") -> str:
         lines = says.missing(result) or (says.description(result) if "kind" in result else [])
         lines += says.coverage(result) if "coverage" in result else []
         lines += says.support(result) if "support" in result else []
-        return lines + (says.checks(result) if result.get("runs") else [])
+        if result.get("runs") and result["status"] == "found":
+            lines += says.checks(result) + says.basis(result) + says.own_tests(result)
+        return lines
 
     choices = {key: sorted({value for result in report["results"] for value in values(result, key)}) for key in columns}
     loader = jinja2.FileSystemLoader(Path(__file__).parent)

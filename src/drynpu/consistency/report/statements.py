@@ -141,14 +141,73 @@ class Statements:
             for test in run["tests"]:
                 if test["status"] != "passed" or with_passed:
                     lines.append(prefix + self._check(test))
+            for test in run["set_aside"][:3] if with_passed or run["verdict"] != "consistent" else ():
+                reason = self.code(test["message"][:400])
+                lines.append(prefix + self.say("set_aside", test=self._name(test), reason=reason))
         if with_passed and not lines:
             lines.append(self.say("no_checks"))
         return lines + [self.say("left_out", count=result["tests_left_out"])] * bool(result["tests_left_out"])
 
+    def _name(self, test: Data) -> str:
+        if test["kind"] == "invented":
+            return self.code(test["test"][:200])
+        name = self.code(f"{test['file']}::{test['test']}")
+        return f"{name} ({self.say('recorded')})" if test["kind"] == "recorded" else name
+
+    def _faults(self, faults: list[str]) -> str:
+        return ", ".join(self.say(f"fault_{fault}") for fault in faults)
+
+    def own_tests(self, result: Data) -> list[str]:
+        lines = []
+        for test in result.get("test_files", []):
+            counts = self.counts({**test, "available": True})
+            place = {True: "own_on_device", False: "own_off_device", None: "own_calls"}[test["on_device"]]
+            said = [self.say("own_test", file=self.code(test["file"]), torch=self.text(test["torch"]), counts=counts)]
+            said.append(self.say(place if test["calls"] else "own_never", count=test["calls"]))
+            if test["calls"]:
+                said.append(
+                    self.say(
+                        "own_notices" if test["notices_fault"] else "own_blind", faults=self._faults(test["notices"])
+                    )
+                )
+            lines.append(" ".join(said))
+        return lines
+
+    def basis(self, result: Data) -> list[str]:
+        """What the verdict rests on, in the first environment that gave it."""
+        lines = [
+            self.say("limit", name=self.code(one["name"]), says=self.text(one["says"])) for one in result["limits"]
+        ]
+        run = next(run for run in result["runs"] if run["verdict"] == result["verdict"] and run["available"])
+        basis = run["basis"]
+        if result["verdict"] == "inconsistent":
+            test = next(test for test in run["tests"] if test["cause"] == "api")
+            return [
+                self.say("rests_on_difference", test=self._name(test), message=self.code(test["message"][:400])),
+                *lines,
+            ]
+        if basis["matched"]:
+            sources = ", ".join(self.say(f"from_{source}") for source in basis["from"])
+            key = "rests_on_device" if basis["takes_tensors"] else "rests_on_processes"
+            said = [self.say(key, count=basis["matched"], sources=sources)]
+            return [
+                *said,
+                *[self.say("notices", faults=self._faults(basis["notices"]))] * bool(basis["notices"]),
+                *lines,
+            ]
+        counts = {"watched": basis["tests_watched"], "recorded": basis["calls_recorded"]}
+        lines.append(self.say("tried", **counts, invented=basis["calls_invented"]))
+        if reason := basis["none_works_because"]:
+            lines.append(self.say("none_works", reason=self.code(reason[:400])))
+        return [*lines, " ".join([self.say("give_test"), *[self.say("give_suite")] * ("suite" not in self.report)])]
+
     def _check(self, test: Data) -> str:
         remarks = [self.say("moved")] if test["moved_to_device"] and test["status"] == "passed" else []
         remarks += [self.say(f"cpu_{test['on_cpu']}")] if test["on_cpu"] else []
-        line = f"{self.say(test['status'])} {self.code(test['file'] + '::' + test['test'])}"
+        remarks += [self.say("flaky")] * (test["repeats"] is False)
+        remarks += [self.say(f"cause_{test['cause']}")] if test["cause"] in ("api", "another", "unknown") else []
+        remarks += [self.code(test["place"])] if test["place"] else []
+        line = f"{self.say(test['status'])} {self._name(test)}"
         line += f" ({'; '.join(remarks)})" if remarks else ""
         return f"{line}: {self.code(test['message'][:400])}" if test["message"] else line
 
@@ -157,12 +216,16 @@ class Statements:
             return self.missing(result)[:1]
         lines = [self.say(action) for action in result["actions"] if action.endswith("test")]
         lines = lines or [self.say("tests_unknown")]
+        lines += self.own_tests(result)
         if result["emitted"]:
-            key = "written" if result["bundled"] else "skeleton_written"
-            return [*lines, self.say(key, files=self.codes(result["emitted"]))]
+            return [*lines, self.written(result)]
         if result["bundled"]:
             return [*lines, f"{self.say('ready', files=self.codes(result['bundled']))} {self.say('emit')}"]
-        return lines if result["coverage"] == "direct" else [*lines, self.say("skeleton")]
+        return lines if result["coverage"] == "direct" or "test_files" in result else [*lines, self.say("skeleton")]
+
+    def written(self, result: Data) -> str:
+        key = "skeleton_written" if result["emitted_test"]["skeleton"] else "written"
+        return self.say(key, files=self.codes(result["emitted"]), reason=self.text(result.get("skeleton_because", "")))
 
     def docs_change(self, result: Data) -> str:
         if "add-docs" in result["actions"]:
@@ -178,4 +241,6 @@ class Statements:
         return self.say({"consistent": "api_same", "inconsistent": "fix-api"}.get(result["verdict"], "api_unknown"))
 
     def conclusion(self, result: Data) -> list[str]:
-        return self.missing(result) or [self.say(key) for key in [result["verdict"], *result.get("actions", [])]]
+        if missing := self.missing(result):
+            return missing
+        return [self.say(result["verdict"]), *self.basis(result), *map(self.say, result.get("actions", []))]

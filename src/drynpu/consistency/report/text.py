@@ -26,5 +26,6 @@ def _rows(says: Statements, result: Data) -> list[str]:
         rows["checks"] = runs + says.checks(result, with_passed=says.report["command"] == "check")
         rows["device"] = [says.say(f"use_{result['device_use']}")]
         rows["verdict"] = says.conclusion(result)
-        rows["written"] = [one_line(path) for path in result.get("emitted", [])]
+        rows["your test"] = says.own_tests(result)
+        rows["test"] = [says.written(result)] if result.get("emitted") else []
     return [f"  {'' if n else label:10}{line}" for label, lines in rows.items() for n, line in enumerate(lines)]

@@ -9,6 +9,7 @@ import inspect
 import pkgutil
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 _MISSING = object()
@@ -144,3 +145,8 @@ def _suggestions(parts: list[str], found: list[Any]) -> list[str]:
     names = [name for lower in close for name in sorted(known) if name.lower() == lower]
     proposals = [[*parts[:position], name, *parts[position + 1 :]] for name in names]
     return [".".join(proposal) for proposal in proposals if len(walk(".".join(proposal))) == len(parts)][:3]
+
+
+def describe_all(task: dict[str, Any], emit: Callable[..., None]) -> None:
+    for name in task["names"]:
+        emit("described", name=name, **describe(name, task["members"]))

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
 import re
 import sys
 import unittest
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-Case = Callable[[], None]  # returns if it passes, and raises SkipTest or the failure
+import torch
+
+Case = Callable[[], "str | None"]  # returns, perhaps with a remark, if it passes, and raises SkipTest or the failure
 _MAX_VARIANTS = 12
 _DEVICE_SUFFIXES = {"npu": ("NPU", "PRIVATEUSE1"), "cpu": ("CPU",)}
 
@@ -33,8 +36,21 @@ def provide_expecttest() -> None:
 
 
 @cache
+def _do_without_test_libraries() -> None:
+    """Whole classes of PyTorch's tests load a library that only a source build has, and that few of them use."""
+    load: Any = torch.ops.load_library
+
+    def load_library(path: str) -> None:
+        if not re.search(r"(_test|_backend|_compiler)\.(so|dylib)$", str(path)) or Path(path).exists():
+            load(path)
+
+    torch.ops.load_library = load_library  # type: ignore[method-assign]
+
+
+@cache
 def _import(file: str, suite: str) -> ModuleType:
     provide_expecttest()
+    _do_without_test_libraries()
     path = top = Path(file)
     while (top.parent / "__init__.py").exists() and top.parent != top:
         top = top.parent
@@ -51,11 +67,25 @@ def _import(file: str, suite: str) -> ModuleType:
     return module
 
 
-def cases_of_test(job: dict[str, Any], device: str) -> dict[str, Case]:
+@contextlib.contextmanager
+def _torch_npu_assumed(is_on: bool) -> Iterator[None]:
+    """A contributor's test imports torch_npu as a matter of course, and may well run on the CPU without it."""
+    is_missing = is_on and "torch_npu" not in sys.modules
+    if is_missing:
+        sys.modules["torch_npu"] = ModuleType("torch_npu")
+    try:
+        yield
+    finally:
+        if is_missing:
+            del sys.modules["torch_npu"]
+
+
+def cases_of_test(job: dict[str, Any], device: str, in_one_process: bool = False) -> dict[str, Case]:
     """By names that leave the device out, so that a case on the npu can be paired with that on the CPU."""
     owner, _, test = job["test"].rpartition(".")
     try:
-        module = _import(job["file"], job["suite"])
+        with _torch_npu_assumed(job.get("kind") == "own"):
+            module = _import(job["file"], job["suite"])
     except BaseException as error:
         if type(error).__name__ == "Skipped":  # pytest.importorskip
             raise unittest.SkipTest(str(error)) from None
@@ -68,6 +98,8 @@ def cases_of_test(job: dict[str, Any], device: str) -> dict[str, Case]:
             break
     if not chosen and not owner.startswith("Test"):  # a mixin
         chosen = [cls for cls in classes if owner in [base.__name__ for base in cls.__mro__]]
+    if in_one_process and any(hasattr(cls, "_start_processes") for cls in chosen):
+        raise unittest.SkipTest("it runs in other processes, which cannot be watched")
     cases: dict[str, Case] = {}
     for cls in chosen:
         methods = [name for name in dir(cls) if name.startswith(test)]
@@ -87,6 +119,23 @@ def cases_of_test(job: dict[str, Any], device: str) -> dict[str, Case]:
     if inspect.signature(function).parameters:
         raise unittest.SkipTest("it needs pytest, which this Python lacks")
     return {job["test"]: function}
+
+
+def cases_of_file(file: str, device: str) -> dict[str, Case]:
+    folder = str(Path(file).parent)
+    module = _import(file, folder)
+    cases: dict[str, Case] = {}
+    for name, value in list(vars(module).items()):
+        job = {"file": file, "suite": folder, "test": name}
+        if inspect.isclass(value) and issubclass(value, unittest.TestCase):
+            tests = unittest.defaultTestLoader.getTestCaseNames(value)
+            cases |= {f"{name}.{test}": partial(_run_unittest, value, test) for test in tests}
+        elif inspect.isclass(value) and name.startswith("Test"):
+            for test in [test for test in vars(value) if test.startswith("test")]:
+                cases |= cases_of_test({**job, "test": f"{name}.{test}"}, device)
+        elif inspect.isfunction(value) and name.startswith("test"):
+            cases |= cases_of_test(job, device)
+    return cases
 
 
 class _Result(unittest.TestResult):
@@ -117,8 +166,12 @@ def _run_unittest(cls: type[unittest.TestCase], name: str) -> None:
 
 def _run_pytest(job: dict[str, Any]) -> None:
     reports: list[Any] = []
+    raised: list[BaseException] = []
 
     class Listener:
+        def pytest_exception_interact(self, call: Any) -> None:
+            raised.append(call.excinfo.value)
+
         def pytest_runtest_logreport(self, report: Any) -> None:
             reports.append(report)
 
@@ -127,6 +180,6 @@ def _run_pytest(job: dict[str, Any]) -> None:
     importlib.import_module("pytest").main([node, *options], plugins=[Listener()])
     for report in reports:
         if report.failed:
-            raise AssertionError(getattr(getattr(report.longrepr, "reprcrash", None), "message", report.longreprtext))
+            raise raised[0] if raised else AssertionError(report.longreprtext)
     if not any(report.passed and report.when == "call" for report in reports):
         raise unittest.SkipTest("pytest skipped it" if reports else "pytest could not collect it")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import itertools
+import sys
 import unittest
 import warnings
 from collections.abc import Callable
@@ -14,19 +16,23 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from drynpu.consistency.worker.literals import source_of
 from drynpu.consistency.worker.loading import Case, provide_expecttest
+from drynpu.consistency.worker.moving import moved
 
 _MAX_SAMPLES = 24
 # A card rounds otherwise than a CPU, so these are looser than torch.testing's.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _TOLERANCE = 1e-3
+_TABLE = "torch.testing._internal.common_methods_invocations"
+_USUAL_DTYPES = (torch.float32, torch.int64, torch.bool, torch.complex64)
 _OTHER_DTYPES = ("float16", "bfloat16", "int64", "bool")
 
 
 def cases_of_operator(job: dict[str, Any], device: str) -> dict[str, Case]:
     provide_expecttest()
     try:
-        op_db = importlib.import_module("torch.testing._internal.common_methods_invocations").op_db
+        op_db = importlib.import_module(_TABLE).op_db
     except ImportError as error:
         raise unittest.SkipTest(f"OpInfo needs the {error.name} package, which this Python lacks") from None
     cases: dict[str, Case] = {}
@@ -34,7 +40,7 @@ def cases_of_operator(job: dict[str, Any], device: str) -> dict[str, Case]:
         if (function := _variant(op, job["test"])) is None:
             continue
         on_cpu = op.supported_dtypes("cpu")
-        usual = [dtype for dtype in (torch.float32, torch.int64, torch.bool, torch.complex64) if dtype in on_cpu][:1]
+        usual = [dtype for dtype in _USUAL_DTYPES if dtype in on_cpu][:1]
         # The others are held to the CPU's result only where the vendor promises them.
         promised = [getattr(torch, name) for name in _OTHER_DTYPES if name in job["dtypes"]]
         for dtype in dict.fromkeys(usual + [dtype for dtype in promised if dtype in on_cpu]):
@@ -44,6 +50,23 @@ def cases_of_operator(job: dict[str, Any], device: str) -> dict[str, Case]:
     if not cases:
         raise unittest.SkipTest("this torch's OpInfo has no entry for it that runs on the CPU")
     return cases
+
+
+def sample_sources(api: str) -> list[dict[str, Any]]:
+    """The arguments of OpInfo's samples, and of its calls that must fail, as source."""
+    found = []
+    for op in sys.modules[_TABLE].op_db:
+        if _variant(op, api):
+            dtype = next((one for one in _USUAL_DTYPES if one in op.supported_dtypes("cpu")), None)
+            samples: list[Any] = []
+            with contextlib.suppress(Exception):
+                torch.manual_seed(0)
+                samples += itertools.islice(op.sample_inputs("cpu", dtype), _MAX_SAMPLES)
+                samples += [error.sample_input for error in itertools.islice(op.error_inputs("cpu"), 4)]
+            for sample in samples:
+                kwargs = {name: source_of(value) for name, value in sample.kwargs.items()}
+                found.append({"args": [*map(source_of, [sample.input, *sample.args])], "kwargs": kwargs})
+    return found
 
 
 def _variant(op: Any, api: str) -> Callable[..., Any] | None:
@@ -61,24 +84,17 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _moved(value: Any, device: str) -> Any:
-    """A copy with the same layout in memory, which as_strided and its kin depend on."""
-    if isinstance(value, str | torch.device) and str(value) == "cpu":
-        return device
-    if not isinstance(value, torch.Tensor):
-        return value
-    if value.layout != torch.strided or value.is_conj() or value.is_neg():
-        return value.detach().to(device, copy=True).requires_grad_(value.requires_grad)
-    whole = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(device, copy=True)
-    copy = whole.as_strided(value.shape, value.stride(), value.storage_offset())
-    return copy.detach().requires_grad_(value.requires_grad)
+def _arguments(op: Any, sample: Any, device: str) -> Any:
+    def placed(value: Any) -> Any:
+        return device if isinstance(value, str | torch.device) and str(value) == "cpu" else value
+
+    first, args, kwargs = tree_map(placed, moved((sample.input, sample.args, sample.kwargs), device))
+    return first, sample.args if op.name == "tensor_split" else args, kwargs  # its indices stay on the host
 
 
-def _evaluate(op: Any, function: Callable[..., Any], sample: Any, device: str) -> list[Any]:
+def _evaluate(function: Callable[..., Any], arguments: Any) -> list[Any]:
     """The results, then the gradients."""
-    first, args, kwargs = tree_map(partial(_moved, device=device), (sample.input, sample.args, sample.kwargs))
-    if op.name == "tensor_split":  # its indices stay on the host, on any accelerator
-        args = sample.args
+    first, args, kwargs = arguments
     torch.manual_seed(0)
     results = tree_leaves(function(first, *args, **kwargs))
     inputs = [leaf for leaf in _tensors([first, args, kwargs]) if leaf.requires_grad]
@@ -101,30 +117,37 @@ class _RandomnessWatch(TorchDispatchMode):
         return result
 
 
-def _compare(op: Any, function: Callable[..., Any], dtype: torch.dtype, device: str, in_place: bool) -> None:
+def _compare(op: Any, function: Callable[..., Any], dtype: torch.dtype, device: str, in_place: bool) -> str:
     differentiable = dtype == torch.float32 and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    compared = 0
+    compared = with_values = 0
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.manual_seed(0)
         samples = op.sample_inputs("cpu", dtype, requires_grad=differentiable and not in_place)
         for sample in list(itertools.islice(samples, _MAX_SAMPLES)):
             try:
-                expected = _evaluate(op, function, sample, "cpu")
+                expected = _evaluate(function, _arguments(op, sample, "cpu"))
             except Exception:  # such as a sample that broadcasts, for the in-place form
                 continue
+            try:
+                arguments = _arguments(op, sample, device)
+            except Exception as error:
+                raise unittest.SkipTest(f"its samples cannot be put on the {device}: {error}") from None
             compared += 1
             try:
-                _assert_same(op, _evaluate(op, function, sample, device), expected, dtype, function, sample)
+                with_values += _assert_same(op, _evaluate(function, arguments), expected, dtype, function, sample)
             except Exception as error:
-                raise AssertionError(f"{type(error).__name__}: {error}\nwith {sample.summary()}") from None
+                kind = AssertionError if isinstance(error, AssertionError) else RuntimeError
+                raise kind(f"with {sample.summary()}\n{type(error).__name__}: {error}") from None
     if not compared:
         raise unittest.SkipTest("none of OpInfo's samples runs on the CPU in this form")
+    return "" if with_values else "only shapes and dtypes were compared, since its values are random or not set"
 
 
 def _assert_same(
     op: Any, actual: list[Any], expected: list[Any], dtype: torch.dtype, function: Callable[..., Any], sample: Any
-) -> None:
+) -> bool:
+    """Says whether values were compared."""
     forms = [[(tuple(x.shape), x.dtype) for x in _tensors(results)] for results in (actual, expected)]
     if forms[0] != forms[1]:
         raise AssertionError(f"shapes and dtypes are {forms[0]}, and on the CPU {forms[1]}")
@@ -133,7 +156,7 @@ def _assert_same(
         or "empty" in op.name.split("_")
         or op.name.startswith("resize_")
     ):
-        return  # uninitialised memory
+        return False  # uninitialised memory
     tolerance = _TOLERANCES.get(dtype, _TOLERANCE)
     try:
         for one, other in zip(actual, expected, strict=True):
@@ -144,9 +167,11 @@ def _assert_same(
                 raise AssertionError(f"{one!r} is not the CPU's {other!r}")
     except AssertionError:
         with _RandomnessWatch() as watch:  # type: ignore[no-untyped-call]
-            _evaluate(op, function, sample, "cpu")
+            _evaluate(function, _arguments(op, sample, "cpu"))
         if not watch.drew:
             raise
+        return False
+    return True
 
 
 def _is_rounded(dtype: torch.dtype) -> bool:

@@ -1,0 +1,1 @@
+"""What a contributor hands in: a test that is written for them, or their own."""
