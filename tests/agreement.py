@@ -3,7 +3,7 @@
 from collections import Counter
 from unittest import mock
 
-from drynpu.device import core
+from drynpu import core
 from drynpu.findings import locate, record
 
 

@@ -11,7 +11,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from drynpu.device.rules.evaluator import name_of
+from drynpu.rules.evaluator import name_of
 
 _SHAPES = [(2, 2), (2,), (1, 2, 2, 2), (2, 2, 2), (1, 2, 2, 2, 2)]
 _X, _ROW = torch.ones(2, 2), torch.ones(2)

@@ -65,7 +65,7 @@ def signature_of(found):
 
 def refuses(found):
     """Whether it is one of the stand-ins for what needs hardware."""
-    return getattr(found, "__module__", None) in ("drynpu.device.runtime.hardware", "drynpu.device.missing")
+    return getattr(found, "__module__", None) in ("drynpu.npu.hardware", "drynpu.missing")
 
 
 def compare(expected):

@@ -174,7 +174,7 @@ def run_all(paths, jobs, unskip, limit):
 
 def tests_only_implemented(path):
     """Whether the file calls some of the vendor's operators, and none that drynpu lacks."""
-    from drynpu.device.ops.families import OPERATORS
+    from drynpu.ops.families import OPERATORS
 
     try:
         nodes = list(ast.walk(ast.parse(path.read_bytes())))

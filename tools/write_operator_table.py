@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import drynpu
+from drynpu.ascend.operators import NAMESPACES
 
 PAGE = Path(__file__).parents[1] / "docs/operators.md"
 MARKED = re.compile(r"(?<=<!-- Written by tools/write_operator_table.py -->\n).*?(?=<!-- End of the table -->)", re.S)
@@ -13,10 +14,11 @@ MARKED = re.compile(r"(?<=<!-- Written by tools/write_operator_table.py -->\n).*
 def table():
     drynpu.activate()
     import torch_npu  # noqa: F401
-    from drynpu.device.ops.families import OPERATORS
+    from drynpu.ops.families import OPERATORS
 
     rows = ["| Operator | Backward | Limits and notes |", "|---|---|---|"]
-    for name in sorted({operator.name for operator in OPERATORS.values()}, key=lambda name: (name.lstrip("_"), name)):
+    names = {name for name, namespace in NAMESPACES.items() if namespace != "aten"}
+    for name in sorted(names, key=lambda name: (name.lstrip("_"), name)):
         overloads = [operator for operator in OPERATORS.values() if operator.name == name]
         backward = any(operator.backward for operator in [*overloads, OPERATORS.get(f"_{name}", overloads[0])])
         limits = ". ".join(operator.limits for operator in overloads if operator.limits)

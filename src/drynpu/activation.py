@@ -69,8 +69,7 @@ def _check_loaded(origin: str | None, settings: Settings, policy: Policy) -> Non
             f"another torch_npu is already imported ({origin or 'a mock'}). "
             "Call drynpu.activate() before importing torch, or use `drynpu run`."
         )
-    from drynpu.device import core
-    from drynpu.device.rules import enforce
+    from drynpu import core, enforce
 
     if policy.allowed != enforce.policy().allowed:
         raise DrynpuError("the device is already running. Choose the rules to allow before torch is imported.")

@@ -60,6 +60,7 @@ class NativeLibrary:
     name: str
     sources: Path
     flags: tuple[str, ...] = ()
+    apart: str = ""  # a subfolder that is a library of its own
 
     def load(self) -> ctypes.CDLL:
         path = self.ensure_built()
@@ -115,7 +116,9 @@ class NativeLibrary:
         return f"{self.name}-{_checksum(repr(facts).encode())}"
 
     def _files(self, *suffixes: str) -> list[Path]:
-        return sorted(path for path in self.sources.iterdir() if path.suffix in suffixes)
+        return sorted(
+            path for path in self.sources.rglob("*") if path.suffix in suffixes and path.parent.name != self.apart
+        )
 
     @contextlib.contextmanager
     def _turn_to_build(self, folder: Path) -> Iterator[None]:
@@ -139,7 +142,7 @@ class NativeLibrary:
         _remove_abandoned_builds(folder)
         with tempfile.TemporaryDirectory(".building", f"{self._stem}.", folder, ignore_cleanup_errors=True) as scratch:
             unit, output = Path(scratch, _UNIT), Path(scratch, _OUTPUT)
-            unit.write_text("".join(f'#include "{path.name}"\n' for path in self._files(".cpp")))
+            unit.write_text("".join(f'#include "{path.relative_to(self.sources)}"\n' for path in self._files(".cpp")))
             command = [*compiler, *self._all_flags, f"-I{self.sources}", str(unit), "-o", str(output)]
             command += [f"-isystem{path}" for path in self._torch.include_folders]
             command += [str(self._torch.library(name)) for name in ("c10", "torch_cpu", "torch_python")]
@@ -179,4 +182,4 @@ def _remove_abandoned_builds(folder: Path) -> None:
 
 
 def device_library() -> NativeLibrary:
-    return NativeLibrary("device", Path(__file__).parent / "device" / "native")
+    return NativeLibrary("device", Path(__file__).parent / "core" / "native", apart="c10d")

@@ -1,7 +1,6 @@
 import pytest
 
-from drynpu.device import core
-from drynpu.device.rules import enforce
+from drynpu import core, enforce
 from drynpu.findings.policy import Policy
 
 

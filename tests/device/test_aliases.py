@@ -2,7 +2,7 @@ import gc
 
 import torch
 
-from drynpu.device.aliases import on_card, on_host
+from drynpu.core.aliases import on_card, on_host
 from helpers import assert_same
 
 

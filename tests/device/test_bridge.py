@@ -5,7 +5,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from drynpu.device import core
+from drynpu import core
 
 SPELLINGS = {
     "Sequence": "List",

@@ -7,7 +7,7 @@ from torchair.configs.compiler_config import CompilerConfig
 import npugraph_ex
 import torch_npu
 import torchair
-from drynpu.device.compile import replacements
+from drynpu.compile import replacements
 from helpers import assert_same, dry_run
 
 both = pytest.mark.parametrize("package", [torchair, npugraph_ex], ids=["torchair", "npugraph_ex"])

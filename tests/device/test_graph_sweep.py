@@ -8,7 +8,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from drynpu.device.ops.families import OPERATORS as FUSED
+from drynpu.ops.families import OPERATORS as FUSED
 from operator_cases import CASES
 from sweeps import sampled
 

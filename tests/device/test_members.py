@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_npu
-from drynpu.device.runtime import memory
+from drynpu.npu import memory
 from torch_npu.utils import FlopsCounter, flops_count
 
 

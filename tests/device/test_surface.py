@@ -16,7 +16,7 @@ TOOL = runpy.run_path(str(ROOT / "tools/check_surface.py"))
 
 @pytest.fixture(autouse=True)
 def options_are_restored(monkeypatch):
-    from drynpu.device.runtime import options
+    from drynpu.state import options
 
     monkeypatch.setattr(options, "_values", dict(options._values))
 
@@ -89,7 +89,7 @@ def test_a_bad_option_changes_nothing(option, error, text):
 
 
 def test_a_streams_limit_overrides_its_cards(monkeypatch):
-    monkeypatch.setattr("drynpu.device.runtime.limits._of_cards", {})
+    monkeypatch.setattr("drynpu.npu.limits._of_cards", {})
     monkeypatch.setattr(torch.npu.set_device_limit, "called", False)
     stream = torch.npu.Stream(1)
     torch.npu.set_device_limit(1, cube_num=12)

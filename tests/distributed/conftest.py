@@ -69,7 +69,7 @@ class Launcher:
 
 @pytest.fixture
 def launcher(tmp_path):
-    from drynpu.device.hccl.bridge import backend_library  # imports torch, which has to wait for activation
+    from drynpu.hccl.bridge import backend_library  # imports torch, which has to wait for activation
 
     backend_library().ensure_built()  # or the first job's timeouts would have to cover the build
     launcher = Launcher(tmp_path)

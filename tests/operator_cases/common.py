@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_npu
-from drynpu.device.ops.families import OPERATORS
+from drynpu.ops.families import OPERATORS
 
 HALF, BFLOAT = torch.float16, torch.bfloat16
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_npu
-from drynpu.device.ops.attention import core
+from drynpu.ops.attention import core
 from helpers import assert_same
 from operator_cases import attention, to_double, to_npu
 

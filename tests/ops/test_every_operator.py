@@ -12,11 +12,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_npu
+from drynpu import ops
 from drynpu.ascend.names import is_vendor_name
 from drynpu.ascend.operators import SCHEMAS
-from drynpu.device import ops
-from drynpu.device.ops import blocks
-from drynpu.device.ops.families import OPERATORS
+from drynpu.ops import blocks
+from drynpu.ops.families import OPERATORS
 from helpers import ROOT, assert_same, run
 from operator_cases import CASES, to_double, to_npu
 from sweeps import sampled
@@ -61,9 +61,10 @@ def test_every_operator_has_a_case_and_a_real_name():
         "get_npu_format",
         *filter(re.compile("workspace|infer_output").search, OPERATORS),
     }
+    tested_elsewhere |= {schema.overload for schema in SCHEMAS if schema.kind.endswith(("communicating", "stand-in"))}
     assert {case.overload for case in CASES} | tested_elsewhere == set(OPERATORS)
     composites = {name: operator.plan is None for name, operator in OPERATORS.items()}
-    assert {schema.overload: schema.kind == "composite" for schema in SCHEMAS} == composites
+    assert {schema.overload: schema.kind.endswith(("composite", "stand-in")) for schema in SCHEMAS} == composites
     assert all(is_vendor_name(f"torch_npu.{name}") for name in ops.exports())
 
 

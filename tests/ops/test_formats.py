@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_npu
-from drynpu.device.ops import casts
+from drynpu.ops import casts
 from helpers import assert_same
 from torch_npu import Format, get_npu_format, npu_format_cast
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_npu
-from drynpu.device.ops.families import OPERATORS
+from drynpu.ops.families import OPERATORS
 from operator_cases import CASES, ints, randn, to_npu
 
 HALF = torch.float16

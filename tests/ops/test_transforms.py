@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
 import torch_npu
-from drynpu.device.ops.families import OPERATORS
+from drynpu.ops.families import OPERATORS
 from helpers import assert_same
 from operator_cases import CASES, to_double, to_npu
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from drynpu.device.runtime.cann import _is_gte_cann_version
+from drynpu.npu.cann import _is_gte_cann_version
 from helpers import ROOT, assert_same, run
 from torch_npu.testing import common_utils, testcase
 

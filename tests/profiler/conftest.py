@@ -4,7 +4,7 @@ import pytest
 @pytest.fixture(autouse=True)
 def fresh_profiler(tmp_path, monkeypatch):
     """In an empty folder, with no handler made and nothing said yet."""
-    from drynpu.device.profiler import folders, messages, session
+    from drynpu.npu.profiler import folders, messages, session
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("ASCEND_WORK_PATH", raising=False)

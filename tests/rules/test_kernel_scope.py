@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import torch_npu
-from drynpu.device import core
+from drynpu import core
 from helpers import assert_same
 
 CHANNELS_LAST = {"memory_format": torch.channels_last}

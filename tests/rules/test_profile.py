@@ -11,15 +11,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_npu
 from agreement import findings_of
+from drynpu import core, enforce
 from drynpu.ascend.chips import CHIPS
 from drynpu.ascend.dtypes import CARD_NAMES
 from drynpu.ascend.names import is_vendor_name
 from drynpu.ascend.profile import ANY, Facts, Layer, Profile, Row
 from drynpu.ascend.rules import RULES
-from drynpu.device import core
-from drynpu.device.kernel_scope import one_kernel
-from drynpu.device.rules import enforce, evaluator
-from drynpu.device.rules.predicates import PREDICATES
+from drynpu.core.kernel_scope import one_kernel
+from drynpu.rules import evaluator
+from drynpu.rules.predicates import PREDICATES
 from example_calls import example_call, overload_named
 from helpers import dry_run
 from sweeps import sampled
@@ -176,8 +176,8 @@ def test_the_rows_of_collectives_fire():
 NEW_ROWS = """
 import torch, torch_npu
 from drynpu.ascend.profile import Layer, Profile, Row
-from drynpu.device import core
-from drynpu.device.rules import install
+from drynpu import core
+from drynpu.rules import install
 rows = [
     Row("linear", "float64-kernel", "a test", "weight", ("bfloat16",)),
     Row("softmax.int", "float64-kernel", "a test", "self", ("bfloat16",)),

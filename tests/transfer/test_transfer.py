@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import torch_npu
-from drynpu.device import transfer
+from drynpu.npu import transfer
 from helpers import DRYNPU, run
 
 

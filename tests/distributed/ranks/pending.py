@@ -10,7 +10,7 @@ import torch.distributed as dist
 from harness import RANK, main, same
 
 import torch_npu
-from drynpu.device.rules import enforce
+from drynpu import enforce
 
 COUNT = 2**16
 

@@ -3,13 +3,13 @@
 import logging as _logging
 
 import torch_npu as _torch_npu  # it comes first, and makes drynpu importable
+from drynpu import missing as _missing
+from drynpu.compile import engine as _engine
+from drynpu.compile import engine_options as _options
+from drynpu.compile.engine_options import NpugraphExConfig as CompilerConfig
+from drynpu.compile.replacements import register_replacement
 from drynpu.determinism import scope as _scope
-from drynpu.device import missing as _missing
-from drynpu.device.compile import engine as _engine
-from drynpu.device.compile import engine_options as _options
-from drynpu.device.compile.engine_options import NpugraphExConfig as CompilerConfig
-from drynpu.device.compile.replacements import register_replacement
-from drynpu.device.runtime.graph_compiler import compile_fx
+from drynpu.npu.graph_compiler import compile_fx
 
 get_npu_backend, get_compiler = _engine.NPUGRAPH_EX.get_npu_backend, _engine.NPUGRAPH_EX.get_compiler
 logger = _logging.getLogger(__name__)

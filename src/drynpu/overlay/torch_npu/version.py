@@ -1,3 +1,3 @@
-from drynpu.device import core as _core
+from drynpu import core as _core
 
 __version__ = _core.profile().facts.torch_npu_version

@@ -3,16 +3,16 @@
 import logging as _logging
 
 import torch_npu as _torch_npu  # it comes first, and makes drynpu importable
-from drynpu.determinism import scope as _scope
-from drynpu.device import missing as _missing
-from drynpu.device.compile import engine as _engine
-from drynpu.device.compile.engine import (
+from drynpu import missing as _missing
+from drynpu.compile import engine as _engine
+from drynpu.compile.engine import (
     patch_for_hcom,
     register_fx_node_ge_converter,
     use_internal_format_weight,
 )
-from drynpu.device.compile.engine_options import TorchairConfig as CompilerConfig
-from drynpu.device.compile.replacements import register_replacement
+from drynpu.compile.engine_options import TorchairConfig as CompilerConfig
+from drynpu.compile.replacements import register_replacement
+from drynpu.determinism import scope as _scope
 
 get_npu_backend, get_compiler = _engine.TORCHAIR.get_npu_backend, _engine.TORCHAIR.get_compiler
 logger = _logging.getLogger(__name__)

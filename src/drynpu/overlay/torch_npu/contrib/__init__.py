@@ -1,4 +1,4 @@
-from drynpu.device import missing as _missing
+from drynpu import missing as _missing
 
 
 def __getattr__(name: str) -> object:

@@ -1,6 +1,6 @@
 """Importing this makes a CUDA script run on the card."""
 
-from drynpu.device.transfer import patches as _patches
+from drynpu.npu.transfer import patches as _patches
 
 __all__: list[str] = []
 

@@ -1,1 +1,1 @@
-from drynpu.device.hccl.functions import is_hccl_available, reinit_process_group
+from drynpu.hccl.functions import is_hccl_available, reinit_process_group

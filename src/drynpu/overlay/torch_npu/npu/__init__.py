@@ -1,11 +1,11 @@
 """`torch_npu.npu`, which is also `torch.npu`."""
 
+from drynpu import missing as _missing
 from drynpu.determinism.levels import set_deterministic_level
 from drynpu.determinism.scope import _get_deterministic_level
-from drynpu.device import missing as _missing
-from drynpu.device.graphs.callables import make_graphed_callables
-from drynpu.device.graphs.graph import NPUGraph, graph, graph_pool_handle, is_current_stream_capturing
-from drynpu.device.graphs.tasks import (
+from drynpu.graphs.callables import make_graphed_callables
+from drynpu.graphs.graph import NPUGraph, graph, graph_pool_handle, is_current_stream_capturing
+from drynpu.graphs.tasks import (
     graph_task_group_begin,
     graph_task_group_end,
     graph_task_update_begin,
@@ -13,15 +13,14 @@ from drynpu.device.graphs.tasks import (
     super_kernel_scope_begin,
     super_kernel_scope_end,
 )
-from drynpu.device.runtime import legacy as _legacy
-from drynpu.device.runtime.amp import (
-    get_amp_supported_dtype,
+from drynpu.npu import legacy as _legacy
+from drynpu.npu.amp import (
     get_autocast_dtype,
     is_autocast_enabled,
     set_autocast_dtype,
     set_autocast_enabled,
 )
-from drynpu.device.runtime.backends import (
+from drynpu.npu.backends import (
     current_blas_handle,
     enable_flash_sdp,
     enable_math_sdp,
@@ -32,22 +31,11 @@ from drynpu.device.runtime.backends import (
     preferred_linalg_library,
     sdp_kernel,
 )
-from drynpu.device.runtime.deterministic_span import (
+from drynpu.npu.deterministic_span import (
     disable_deterministic_with_backward,
     enable_deterministic_with_backward,
 )
-from drynpu.device.runtime.devices import (
-    _get_device_index,
-    can_device_access_peer,
-    current_device,
-    device,
-    device_count,
-    device_of,
-    is_available,
-    set_device,
-    synchronize,
-)
-from drynpu.device.runtime.hardware import (
+from drynpu.npu.hardware import (
     NPUPluggableAllocator,
     change_current_allocator,
     check_uce_in_memory,
@@ -63,10 +51,7 @@ from drynpu.device.runtime.hardware import (
     stress_detect,
     utilization,
 )
-from drynpu.device.runtime.ipc import ipc_collect
-from drynpu.device.runtime.lifecycle import _is_in_bad_fork, _lazy_call, _lazy_init, init, is_initialized
-from drynpu.device.runtime.lifecycle import state as _state
-from drynpu.device.runtime.limits import (
+from drynpu.npu.limits import (
     get_device_limit,
     get_stream_limit,
     reset_stream_limit,
@@ -74,7 +59,7 @@ from drynpu.device.runtime.limits import (
     set_op_timeout_ms,
     set_stream_limit,
 )
-from drynpu.device.runtime.memory import (
+from drynpu.npu.memory import (
     caching_allocator_alloc,
     caching_allocator_delete,
     empty_cache,
@@ -97,7 +82,30 @@ from drynpu.device.runtime.memory import (
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
 )
-from drynpu.device.runtime.options import (
+from drynpu.npu.pinned import (
+    host_empty_cache,
+    host_memory_stats,
+    host_memory_stats_as_nested_dict,
+    reset_accumulated_host_memory_stats,
+    reset_peak_host_memory_stats,
+)
+from drynpu.npu.raw_runtime import npurt
+from drynpu.npu.sync_debug import get_sync_debug_mode, set_sync_debug_mode
+from drynpu.state.devices import (
+    _get_device_index,
+    can_device_access_peer,
+    current_device,
+    device,
+    device_count,
+    device_of,
+    is_available,
+    set_device,
+    synchronize,
+)
+from drynpu.state.ipc import ipc_collect
+from drynpu.state.lifecycle import _is_in_bad_fork, _lazy_call, _lazy_init, init, is_initialized
+from drynpu.state.lifecycle import state as _state
+from drynpu.state.options import (
     CubeMathType,
     are_compatible_impl_enabled,
     config,
@@ -110,16 +118,10 @@ from drynpu.device.runtime.options import (
     set_option,
     use_compatible_impl,
 )
-from drynpu.device.runtime.pinned import (
-    host_empty_cache,
-    host_memory_stats,
-    host_memory_stats_as_nested_dict,
-    reset_accumulated_host_memory_stats,
-    reset_peak_host_memory_stats,
-)
-from drynpu.device.runtime.pools import MemPool, use_mem_pool
-from drynpu.device.runtime.properties import (
+from drynpu.state.pools import MemPool, use_mem_pool
+from drynpu.state.properties import (
     clear_npu_overflow_flag,
+    get_amp_supported_dtype,
     get_device_capability,
     get_device_name,
     get_device_properties,
@@ -127,7 +129,7 @@ from drynpu.device.runtime.properties import (
     get_soc_version,
     is_bf16_supported,
 )
-from drynpu.device.runtime.random import (
+from drynpu.state.random import (
     _get_generator,
     _get_rng_state_offset,
     _set_rng_state_offset,
@@ -141,9 +143,8 @@ from drynpu.device.runtime.random import (
     set_rng_state,
     set_rng_state_all,
 )
-from drynpu.device.runtime.raw_runtime import npurt
-from drynpu.device.runtime.snapshots import memory_snapshot
-from drynpu.device.runtime.streams import (
+from drynpu.state.snapshots import memory_snapshot
+from drynpu.state.streams import (
     Event,
     ExternalEvent,
     ExternalStream,
@@ -159,11 +160,13 @@ from drynpu.device.runtime.streams import (
     set_stream,
     stream,
 )
-from drynpu.device.runtime.sync_debug import get_sync_debug_mode, set_sync_debug_mode
 from torch_npu.npu import _backends, amp, autocast_utils, memory, npu_config, npugraph_ex, random, streams, utils
 from torch_npu.npu.mstx import mstx
 
 globals().update(_legacy.TENSOR_TYPES, **_legacy.STORAGE_TYPES)
+
+
+_missing.adopt(__name__)
 
 
 def __getattr__(name: str) -> object:

@@ -1,5 +1,5 @@
-from drynpu.device import missing as _missing
-from drynpu.device.runtime.backends import (
+from drynpu import missing as _missing
+from drynpu.npu.backends import (
     enable_flash_sdp,
     enable_math_sdp,
     enable_mem_efficient_sdp,
@@ -9,6 +9,6 @@ from drynpu.device.runtime.backends import (
     preferred_linalg_library,
     sdp_kernel,
 )
-from drynpu.device.runtime.properties import get_soc_version
+from drynpu.state.properties import get_soc_version
 
 __getattr__ = _missing.attribute_hook(__name__)

@@ -1,10 +1,10 @@
-from drynpu.device import missing as _missing
-from drynpu.device.runtime.amp import (
-    get_amp_supported_dtype,
+from drynpu import missing as _missing
+from drynpu.npu.amp import (
     get_autocast_dtype,
     is_autocast_enabled,
     set_autocast_dtype,
     set_autocast_enabled,
 )
+from drynpu.state.properties import get_amp_supported_dtype
 
 __getattr__ = _missing.attribute_hook(__name__)

@@ -1,5 +1,5 @@
-from drynpu.device import missing as _missing
-from drynpu.device.runtime.backends import (
+from drynpu import missing as _missing
+from drynpu.npu.backends import (
     enable_flash_sdp,
     enable_math_sdp,
     enable_mem_efficient_sdp,

@@ -1,5 +1,5 @@
-from drynpu.device import missing as _missing
-from drynpu.device.runtime.deterministic_span import (
+from drynpu import missing as _missing
+from drynpu.npu.deterministic_span import (
     disable_deterministic_with_backward,
     enable_deterministic_with_backward,
 )

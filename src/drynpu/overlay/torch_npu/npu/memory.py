@@ -1,6 +1,6 @@
-from drynpu.device import missing as _missing
-from drynpu.device.runtime.hardware import NPUPluggableAllocator, change_current_allocator
-from drynpu.device.runtime.memory import (
+from drynpu import missing as _missing
+from drynpu.npu.hardware import NPUPluggableAllocator, change_current_allocator
+from drynpu.npu.memory import (
     _set_allocator_settings,
     caching_allocator_alloc,
     caching_allocator_delete,
@@ -23,14 +23,14 @@ from drynpu.device.runtime.memory import (
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
 )
-from drynpu.device.runtime.pinned import (
+from drynpu.npu.pinned import (
     host_empty_cache,
     host_memory_stats,
     host_memory_stats_as_nested_dict,
     reset_accumulated_host_memory_stats,
     reset_peak_host_memory_stats,
 )
-from drynpu.device.runtime.pools import MemPool, use_mem_pool
-from drynpu.device.runtime.snapshots import _dump_snapshot, _record_memory_history, _snapshot, memory_snapshot
+from drynpu.state.pools import MemPool, use_mem_pool
+from drynpu.state.snapshots import _dump_snapshot, _record_memory_history, _snapshot, memory_snapshot
 
 __getattr__ = _missing.attribute_hook(__name__)

@@ -1,4 +1,4 @@
-from drynpu.device import missing as _missing
-from drynpu.device.profiler.mstx import annotate, mstx
+from drynpu import missing as _missing
+from drynpu.npu.profiler.mstx import annotate, mstx
 
 __getattr__ = _missing.attribute_hook(__name__)

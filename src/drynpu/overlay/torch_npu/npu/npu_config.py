@@ -1,13 +1,13 @@
-from drynpu.device import missing as _missing
-from drynpu.device.runtime.hardware import finalize_dump, init_dump, set_aoe, set_dump
-from drynpu.device.runtime.limits import (
+from drynpu import missing as _missing
+from drynpu.npu.hardware import finalize_dump, init_dump, set_aoe, set_dump
+from drynpu.npu.limits import (
     get_device_limit,
     get_stream_limit,
     reset_stream_limit,
     set_device_limit,
     set_stream_limit,
 )
-from drynpu.device.runtime.options import (
+from drynpu.state.options import (
     get_mm_bmm_format_nd,
     is_jit_compile_false,
     set_compile_mode,

@@ -1,5 +1,5 @@
-from drynpu.device import missing as _missing
-from drynpu.device.runtime.random import (
+from drynpu import missing as _missing
+from drynpu.state.random import (
     get_rng_state,
     get_rng_state_all,
     initial_seed,

@@ -1,8 +1,7 @@
-from drynpu.device import missing as _missing
-from drynpu.device.runtime.backends import current_blas_handle
-from drynpu.device.runtime.cann import _is_gte_cann_version
-from drynpu.device.runtime.devices import _get_device_index, current_device, device, device_of, set_device, synchronize
-from drynpu.device.runtime.hardware import (
+from drynpu import missing as _missing
+from drynpu.npu.backends import current_blas_handle
+from drynpu.npu.cann import _is_gte_cann_version
+from drynpu.npu.hardware import (
     check_uce_in_memory,
     finalize_dump,
     init_dump,
@@ -12,9 +11,11 @@ from drynpu.device.runtime.hardware import (
     set_dump,
     stress_detect,
 )
-from drynpu.device.runtime.ipc import ipc_collect
-from drynpu.device.runtime.limits import set_op_timeout_ms
-from drynpu.device.runtime.properties import (
+from drynpu.npu.limits import set_op_timeout_ms
+from drynpu.npu.sync_debug import get_sync_debug_mode, set_sync_debug_mode
+from drynpu.state.devices import _get_device_index, current_device, device, device_of, set_device, synchronize
+from drynpu.state.ipc import ipc_collect
+from drynpu.state.properties import (
     clear_npu_overflow_flag,
     get_cann_version,
     get_npu_overflow_flag,
@@ -23,7 +24,6 @@ from drynpu.device.runtime.properties import (
     is_support_inf_nan,
     npu_check_overflow,
 )
-from drynpu.device.runtime.streams import StreamContext, current_stream, default_stream, set_stream, stream
-from drynpu.device.runtime.sync_debug import get_sync_debug_mode, set_sync_debug_mode
+from drynpu.state.streams import StreamContext, current_stream, default_stream, set_stream, stream
 
 __getattr__ = _missing.attribute_hook(__name__)

@@ -1,6 +1,6 @@
-from drynpu.device import missing as _missing
-from drynpu.device.ops.optimizer_base import NpuFusedOptimizerBase
-from drynpu.device.ops.optimizers import (
+from drynpu import missing as _missing
+from drynpu.ops.optimizer_base import NpuFusedOptimizerBase
+from drynpu.ops.optimizers import (
     NpuFusedAdadelta,
     NpuFusedAdam,
     NpuFusedAdamP,

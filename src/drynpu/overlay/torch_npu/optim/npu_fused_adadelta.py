@@ -1,1 +1,1 @@
-from drynpu.device.ops.optimizers import NpuFusedAdadelta
+from drynpu.ops.optimizers import NpuFusedAdadelta

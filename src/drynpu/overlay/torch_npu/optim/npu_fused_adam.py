@@ -1,1 +1,1 @@
-from drynpu.device.ops.optimizers import NpuFusedAdam
+from drynpu.ops.optimizers import NpuFusedAdam

@@ -1,1 +1,1 @@
-from drynpu.device.ops.optimizers import NpuFusedAdamP
+from drynpu.ops.optimizers import NpuFusedAdamP

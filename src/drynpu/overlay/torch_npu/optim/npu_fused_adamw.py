@@ -1,1 +1,1 @@
-from drynpu.device.ops.optimizers import NpuFusedAdamW
+from drynpu.ops.optimizers import NpuFusedAdamW

@@ -1,1 +1,1 @@
-from drynpu.device.ops.optimizers import NpuFusedBertAdam
+from drynpu.ops.optimizers import NpuFusedBertAdam

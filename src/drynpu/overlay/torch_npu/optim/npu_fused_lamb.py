@@ -1,1 +1,1 @@
-from drynpu.device.ops.optimizers import NpuFusedLamb
+from drynpu.ops.optimizers import NpuFusedLamb

@@ -1,1 +1,1 @@
-from drynpu.device.ops.optimizer_base import NpuFusedOptimizerBase
+from drynpu.ops.optimizer_base import NpuFusedOptimizerBase

@@ -1,1 +1,1 @@
-from drynpu.device.ops.optimizers import NpuFusedRMSprop
+from drynpu.ops.optimizers import NpuFusedRMSprop

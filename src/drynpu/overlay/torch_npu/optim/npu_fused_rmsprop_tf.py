@@ -1,1 +1,1 @@
-from drynpu.device.ops.optimizers import NpuFusedRMSpropTF
+from drynpu.ops.optimizers import NpuFusedRMSpropTF

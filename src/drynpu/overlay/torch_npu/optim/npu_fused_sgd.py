@@ -1,1 +1,1 @@
-from drynpu.device.ops.optimizers import NpuFusedSGD
+from drynpu.ops.optimizers import NpuFusedSGD

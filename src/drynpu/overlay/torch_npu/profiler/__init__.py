@@ -1,8 +1,8 @@
 """`torch_npu.profiler`."""
 
-from drynpu.device import missing as _missing
-from drynpu.device.profiler.folders import tensorboard_trace_handler
-from drynpu.device.profiler.options import (
+from drynpu import missing as _missing
+from drynpu.npu.profiler.folders import tensorboard_trace_handler
+from drynpu.npu.profiler.options import (
     AiCMetrics,
     ExportType,
     HostSystem,
@@ -14,9 +14,9 @@ from drynpu.device.profiler.options import (
     supported_export_type,
     supported_profiler_level,
 )
-from drynpu.device.profiler.profile import _KinetoProfile, profile
-from drynpu.device.profiler.schedule import ProfilerAction
-from drynpu.device.profiler.schedule import Schedule as schedule
+from drynpu.npu.profiler.profile import _KinetoProfile, profile
+from drynpu.npu.profiler.schedule import ProfilerAction
+from torch_npu.profiler.scheduler import Schedule as schedule
 
 __all__ = [
     "AiCMetrics",

@@ -1,4 +1,4 @@
-from drynpu.device import missing as _missing
-from drynpu.device.profiler.dynamic import init, set_state, start, step
+from drynpu import missing as _missing
+from drynpu.npu.profiler.dynamic import init, set_state, start, step
 
 __getattr__ = _missing.attribute_hook(__name__)

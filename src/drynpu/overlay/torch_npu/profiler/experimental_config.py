@@ -1,5 +1,5 @@
-from drynpu.device import missing as _missing
-from drynpu.device.profiler.options import (
+from drynpu import missing as _missing
+from drynpu.npu.profiler.options import (
     AiCMetrics,
     ExportType,
     HostSystem,

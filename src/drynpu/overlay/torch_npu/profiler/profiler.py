@@ -1,7 +1,7 @@
-from drynpu.device import missing as _missing
-from drynpu.device.profiler.folders import analyse, tensorboard_trace_handler
-from drynpu.device.profiler.options import ProfilerActivity, supported_activities
-from drynpu.device.profiler.profile import _KinetoProfile, profile
-from drynpu.device.profiler.schedule import ProfilerAction
+from drynpu import missing as _missing
+from drynpu.npu.profiler.folders import analyse, tensorboard_trace_handler
+from drynpu.npu.profiler.options import ProfilerActivity, supported_activities
+from drynpu.npu.profiler.profile import _KinetoProfile, profile
+from drynpu.npu.profiler.schedule import ProfilerAction
 
 __getattr__ = _missing.attribute_hook(__name__)

@@ -1,4 +1,4 @@
-from drynpu.device import missing as _missing
-from drynpu.device.profiler.options import ProfilerActivity, supported_activities
+from drynpu import missing as _missing
+from drynpu.npu.profiler.options import ProfilerActivity, supported_activities
 
 __getattr__ = _missing.attribute_hook(__name__)

@@ -1,4 +1,4 @@
-from drynpu.device import missing as _missing
-from drynpu.device.profiler.schedule import ProfilerAction, Schedule
+from drynpu import missing as _missing
+from drynpu.npu.profiler.schedule import ProfilerAction, Schedule
 
 __getattr__ = _missing.attribute_hook(__name__)

@@ -1,5 +1,5 @@
-from drynpu.device import missing as _missing
-from drynpu.device.testing.distributed import init_pg, with_comms
-from drynpu.device.testing.skips import skipIfUnsupportMultiNPU
+from drynpu import missing as _missing
+from drynpu.npu.testing.distributed import init_pg, with_comms
+from drynpu.npu.testing.skips import skipIfUnsupportMultiNPU
 
 __getattr__ = _missing.attribute_hook(__name__)

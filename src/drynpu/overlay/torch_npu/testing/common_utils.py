@@ -1,5 +1,5 @@
-from drynpu.device import missing as _missing
-from drynpu.device.testing.inputs import (
+from drynpu import missing as _missing
+from drynpu.npu.testing.inputs import (
     check_operators_in_prof,
     create_common_tensor,
     create_dtype_tensor,
@@ -10,6 +10,6 @@ from drynpu.device.testing.inputs import (
     set_npu_device,
     test_2args_broadcast,
 )
-from drynpu.device.testing.skips import SkipIfNoLapack, SkipIfNotGteCANNVersion, SupportedDevices
+from drynpu.npu.testing.skips import SkipIfNoLapack, SkipIfNotGteCANNVersion, SupportedDevices
 
 __getattr__ = _missing.attribute_hook(__name__)

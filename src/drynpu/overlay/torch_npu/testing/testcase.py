@@ -1,4 +1,4 @@
-from drynpu.device import missing as _missing
-from drynpu.device.testing.case import TestCase, run_tests
+from drynpu import missing as _missing
+from drynpu.npu.testing.case import TestCase, run_tests
 
 __getattr__ = _missing.attribute_hook(__name__)

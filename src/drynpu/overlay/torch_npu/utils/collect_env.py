@@ -1,5 +1,5 @@
-from drynpu.device import missing as _missing
-from drynpu.device.utilities.collect_env import (
+from drynpu import missing as _missing
+from drynpu.npu.utilities.collect_env import (
     SystemEnv,
     check_directory_path_readable,
     check_path_owner_consistent,

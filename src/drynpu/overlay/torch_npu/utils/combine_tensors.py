@@ -1,1 +1,1 @@
-from drynpu.device.ops.combined import get_part_combined_tensor, is_combined_tensor_valid, npu_combine_tensors
+from drynpu.ops.combined import get_part_combined_tensor, is_combined_tensor_valid, npu_combine_tensors

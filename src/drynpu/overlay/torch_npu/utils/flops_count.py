@@ -1,1 +1,1 @@
-from drynpu.device.utilities.flops import FlopsCounter, _FlopsCounter
+from drynpu.npu.utilities.flops import FlopsCounter, _FlopsCounter

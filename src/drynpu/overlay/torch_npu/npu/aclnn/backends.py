@@ -1,4 +1,4 @@
-from drynpu.device import missing as _missing
-from drynpu.device.runtime.backends import version
+from drynpu import missing as _missing
+from drynpu.npu.backends import version
 
 __getattr__ = _missing.attribute_hook(__name__)

@@ -1,4 +1,4 @@
-from drynpu.device import missing as _missing
-from drynpu.device.runtime.amp import autocast, custom_bwd, custom_fwd
+from drynpu import missing as _missing
+from drynpu.npu.amp import autocast, custom_bwd, custom_fwd
 
 __getattr__ = _missing.attribute_hook(__name__)

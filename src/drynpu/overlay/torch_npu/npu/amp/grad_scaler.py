@@ -1,4 +1,4 @@
-from drynpu.device import missing as _missing
-from drynpu.device.runtime.amp import GradScaler
+from drynpu import missing as _missing
+from drynpu.npu.amp import GradScaler
 
 __getattr__ = _missing.attribute_hook(__name__)

@@ -1,3 +1,3 @@
-from drynpu.device import missing as _missing
+from drynpu import missing as _missing
 
 __getattr__ = _missing.attribute_hook(__name__)

@@ -1,4 +1,4 @@
-from drynpu.device import missing as _missing
+from drynpu import missing as _missing
 from torch_npu import (
     _npu_flash_attention,
     _npu_flash_attention_unpad,

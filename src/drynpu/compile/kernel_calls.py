@@ -1,0 +1,149 @@
+"""The calls of the device's kernels that a traced operator stands for.
+
+Eagerly, `zeros` reaches the device as `empty` and `zero_`, and the rules see those. A tracer sees only `zeros`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import no_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from drynpu import core
+from drynpu.ascend.rules import RULES
+from drynpu.rules import evaluator
+from drynpu.rules.install import GATED
+
+_KEYS = torch._C.DispatchKey
+_GUESS = 2  # for a size that depends on the data
+
+
+class KernelCall(NamedTuple):
+    op: OpOverload
+    args: Any
+    kwargs: dict[str, Any]
+
+
+def kernel_calls(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[KernelCall]:
+    is_kernel, composite_key = _kernels_of(op)
+    calls = [KernelCall(op, args, kwargs)] if is_kernel else []
+    is_refused = is_kernel and any(RULES[rule].severity == "error" for rule, _ in evaluator.of_traced(op, args, kwargs))
+    if composite_key is None or is_refused:
+        return calls
+    described = tree_map(_describe, (args, kwargs))
+    return calls + _expand(op, composite_key, _Arguments(described), core.native.in_kernel())
+
+
+def eager_calls(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> tuple[list[KernelCall], list[KernelCall]]:
+    """Those of the call and those of its backward, for an operator that is traced by another formula than eager's."""
+    return _rehearse(op, _Arguments(tree_map(_describe, (args, kwargs))), torch.is_grad_enabled())
+
+
+@cache
+def _kernels_of(op: OpOverload) -> tuple[bool, Any]:
+    """Whether the device has a kernel of its own for `op`, and the key of a kernel that calls other operators."""
+
+    def has(key: Any) -> bool:
+        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+    if op.is_view or not torch._C._dispatch_has_kernel(op.name()):
+        return False, None
+    if has(_KEYS.PrivateUse1) and op.name() not in GATED:
+        return True, None
+    composites = _KEYS.CompositeExplicitAutogradNonFunctional, _KEYS.CompositeExplicitAutograd
+    return op.name() in GATED, next(filter(has, composites), None)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+    def tensor(self) -> Tensor:
+        tensor = torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device=self.device)
+        return tensor.requires_grad_(self.requires_grad)
+
+
+class _Arguments(str):
+    """Described arguments, as a key for the cache: their lists are not hashable."""
+
+    def __init__(self, described: Any) -> None:
+        self.described = described
+
+
+def _describe(value: Any) -> Any:
+    """With the sizes of the call that is being traced, since a composite's C++ would fix symbolic ones."""
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return _GUESS if value.node.hint is None else value.node.hint
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        sizes, strides = (tuple(map(_describe, numbers)) for numbers in (value.shape, value.stride()))
+        return _Layout(sizes, strides, value.dtype, value.device, value.requires_grad)
+    return None if isinstance(value, Tensor) else value
+
+
+class _Listing(TorchDispatchMode):
+    def __init__(self, in_kernel: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.calls: list[KernelCall] = []
+        self._in_kernel = in_kernel
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if core.native.in_kernel() == self._in_kernel:  # or it is a step of a kernel that the composite has called
+            self.calls += kernel_calls(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _apart_from_the_trace(grad_enabled: bool) -> Iterator[None]:
+    with (
+        _disable_current_modes(),
+        no_python_dispatcher(),
+        torch._C._DisableAutocast(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad_enabled),
+        FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False),
+        contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError),  # it reads values: keep the calls so far
+    ):
+        yield
+
+
+@lru_cache(maxsize=4096)
+def _expand(op: OpOverload, key: Any, arguments: _Arguments, in_kernel: bool) -> list[KernelCall]:
+    listing = _Listing(in_kernel)
+    with _apart_from_the_trace(grad_enabled=False):
+        args, kwargs = tree_map_only(_Layout, _Layout.tensor, arguments.described)
+        with listing:
+            op._op_dk(key, *args, **kwargs)
+    return listing.calls
+
+
+@lru_cache(maxsize=1024)
+def _rehearse(op: OpOverload, arguments: _Arguments, grad_enabled: bool) -> tuple[list[KernelCall], list[KernelCall]]:
+    forward, backward = _Listing(in_kernel=False), _Listing(in_kernel=False)
+    with _apart_from_the_trace(grad_enabled):
+        args, kwargs = tree_map_only(_Layout, _Layout.tensor, arguments.described)
+        with forward:
+            results = op(*args, **kwargs)
+        if outputs := differentiable(results):
+            gradients = [torch.empty_like(output) for output in outputs]
+            with backward:
+                torch.autograd.grad(outputs, differentiable((args, kwargs)), gradients, allow_unused=True)
+    return forward.calls, backward.calls
+
+
+def differentiable(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.requires_grad]

@@ -1,1 +1,0 @@
-"""`torch.npu`, one topic a module, with the vendor's signatures."""

@@ -1,0 +1,92 @@
+"""Every change that the backend makes to torch's own names, each with its reason."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from drynpu import compat
+from drynpu.hccl import functions
+from drynpu.import_hooks import when_imported
+
+
+def apply() -> None:
+    # The vendor adds these to torch.distributed, and libraries probe for the first.
+    dist.is_hccl_available = functions.is_hccl_available  # type: ignore[attr-defined]
+    dist.reinit_process_group = functions.reinit_process_group  # type: ignore[attr-defined]
+    _make_hccl_the_default_of_its_groups()
+    when_imported("torch.distributed.nn.functional", _differentiate_all_gather_base)
+    when_imported("torch.distributed.fsdp.sharded_grad_scaler", _scale_on_the_card_by_default)
+    when_imported("torch.distributed.pipelining.stage", _let_pipeline_stages_greet)
+
+
+def add_backend_members(names: Iterable[str], find_member: Callable[[Any, str], Any]) -> None:
+    """Python sees a backend from C++ without bindings as a plain Backend. This gives it HCCL's own members."""
+    backend: Any = torch._C._distributed_c10d.Backend
+    backend.__getattr__ = find_member
+    for name in vars(backend).keys() & set(names):  # such as `options`, which later releases give every backend
+        setattr(backend, name, _OursFirst(name, find_member, vars(backend)[name]))
+
+
+@dataclass
+class _OursFirst:
+    name: str
+    find_member: Callable[[Any, str], Any]
+    torchs: Any
+
+    def __get__(self, backend: Any, owner: type | None = None) -> Any:
+        with contextlib.suppress(AttributeError):
+            return self.find_member(backend, self.name)
+        return self.torchs.__get__(backend, owner)
+
+
+def _make_hccl_the_default_of_its_groups() -> None:
+    """With no backend named, or several, torch gives a group a default that it does not have.
+
+    DDP's logger and destroy_process_group ask for that default.
+    """
+    new_group = distributed_c10d._new_process_group_helper
+
+    @functools.wraps(new_group)
+    def new_group_with_default(*args: Any, **kwargs: Any) -> Any:
+        group, store = new_group(*args, **kwargs)
+        if "npu:hccl" in distributed_c10d._world.pg_backend_config.get(group, ""):
+            group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+        return group, store
+
+    distributed_c10d._new_process_group_helper = new_group_with_default
+
+
+def _differentiate_all_gather_base(functional: ModuleType) -> None:
+    """torch's backward refuses every backend but its own GPU ones; the vendor's takes hccl."""
+    for_other_backends = functional._AllGatherBase.backward
+
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        if gradient.device.type != "npu":
+            return for_other_backends(ctx, gradient)
+        share = gradient.new_empty(len(gradient) // dist.get_world_size(ctx.group), *gradient.shape[1:])
+        group: Any = ctx.group or dist.group.WORLD
+        group._reduce_scatter_base(share, gradient.contiguous()).wait()
+        return None, share, None
+
+    functional._AllGatherBase.backward = staticmethod(backward)
+
+
+def _scale_on_the_card_by_default(module: ModuleType) -> None:
+    """As the vendor's ShardedGradScaler does. torch's defaults to cuda, and turns itself off without it."""
+    initialize = module.ShardedGradScaler.__init__
+    initialize.__defaults__ = tuple("npu" if value == "cuda" else value for value in initialize.__defaults__)
+
+
+def _let_pipeline_stages_greet(module: ModuleType) -> None:
+    """Ranks that disagree on a dtype are refused here, and this disagreement of torch's own does no harm."""
+    if greeting := getattr(module.PipelineStage, "_get_init_p2p_neighbors_ops", None):
+        module.PipelineStage._get_init_p2p_neighbors_ops = compat.with_matching_dtypes(greeting)

@@ -1,0 +1,104 @@
+"""Mixed precision: autocast and the gradient scaler."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from drynpu.core.kernel_scope import one_kernel
+from drynpu.npu import hardware
+from drynpu.state.devices import is_available
+
+
+def is_autocast_enabled() -> bool:
+    return torch.is_autocast_enabled("npu")
+
+
+def set_autocast_enabled(enable: bool) -> None:
+    torch.set_autocast_enabled("npu", enable)
+
+
+def get_autocast_dtype() -> torch.dtype:
+    return torch.get_autocast_dtype("npu")
+
+
+def set_autocast_dtype(dtype: torch.dtype) -> None:
+    torch.set_autocast_dtype("npu", dtype)
+
+
+def amp_definitely_not_available() -> bool:
+    return not is_available()
+
+
+class autocast(torch.autocast):
+    def __init__(self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True) -> None:
+        super().__init__("npu", enabled=enabled, dtype=dtype, cache_enabled=cache_enabled)
+
+
+def _deprecated(name: str) -> None:
+    message = f"torch_npu.npu.amp.{name} is deprecated: use torch.amp.{name} with device_type='npu'."
+    warnings.warn(message, FutureWarning, stacklevel=3)
+
+
+def custom_fwd(fwd: Callable[..., Any] | None = None, *, cast_inputs: torch.dtype | None = None) -> Any:
+    _deprecated("custom_fwd")
+    return torch.amp.custom_fwd(fwd, device_type="npu", cast_inputs=cast_inputs)
+
+
+def custom_bwd(bwd: Callable[..., Any]) -> Any:
+    _deprecated("custom_bwd")
+    return torch.amp.custom_bwd(bwd, device_type="npu")
+
+
+class GradScaler(torch.amp.GradScaler):
+    """With `dynamic=False` the scale stays as given, and no step is skipped for an overflow."""
+
+    get_npu_overflow_flag = staticmethod(hardware.get_npu_overflow_flag)
+    clear_npu_overflow_flag = staticmethod(hardware.clear_npu_overflow_flag)
+
+    def __init__(
+        self,
+        init_scale: float = 65536.0,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        dynamic: bool = True,
+        enabled: bool = True,
+    ) -> None:
+        if enabled and amp_definitely_not_available():
+            warnings.warn("GradScaler is enabled, but NPU is not available. Disabling.", stacklevel=2)
+            enabled = False
+        if enabled and growth_factor <= 1:
+            raise ValueError("The growth factor must be > 1.0.")
+        if enabled and backoff_factor >= 1:
+            raise ValueError("The backoff factor must be < 1.0.")
+        super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
+        self._dynamic = dynamic
+
+    def scale(self, outputs: Any) -> Any:
+        if self._enabled and isinstance(outputs, torch.Tensor) and outputs.device.type != "npu":
+            raise ValueError(f"Device type of outputs should be npu, not {outputs.device.type}.")
+        return super().scale(outputs)
+
+    # torch's takes the scale's reciprocal in float64, and the vendor's does not.
+    unscale_ = one_kernel(torch.amp.GradScaler.unscale_)
+
+    def _unscale_grads_(self, *args: Any, **kwargs: Any) -> dict[torch.device, torch.Tensor]:
+        found_inf = super()._unscale_grads_(*args, **kwargs)
+        return found_inf if self._dynamic else {device: flag.zero_() for device, flag in found_inf.items()}
+
+    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        if self._enabled and not self._dynamic and new_scale is None:
+            new_scale = float(self.get_scale())
+        super().update(new_scale)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "dynamic": self._dynamic} if self._enabled else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if self._enabled:
+            self._dynamic = state_dict["dynamic"]

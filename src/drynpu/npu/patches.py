@@ -1,0 +1,111 @@
+"""Every change that the device makes to torch's own names, each with its reason."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from multiprocessing import reduction
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from drynpu import core
+from drynpu.core.kernel_scope import one_kernel
+from drynpu.graphs.graph import AcceleratorGraph
+from drynpu.npu import checkpoints, dlpack, legacy, reductions
+from drynpu.ops.formats import cast_weight
+from drynpu.state import ipc, streams
+
+UNSUPPORTED_DTYPES = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
+
+
+def apply(npu_module: ModuleType) -> None:
+    # torch's own route to the name "npu", torch.npu, and the .npu() and .is_npu members.
+    torch.utils.rename_privateuse1_backend("npu")
+    torch._register_device_module("npu", npu_module)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True, unsupported_dtype=UNSUPPORTED_DTYPES)
+    # So that a lazy module can be moved before its first call.
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.npu)  # type: ignore[attr-defined]
+    # So that torch.is_storage and storage.type() know the legacy classes.
+    torch._storage_classes.update(legacy.STORAGE_TYPES.values())
+    # Libraries read it to learn that they are on Ascend.
+    torch.version.cann = core.profile().facts.cann_version  # type: ignore[attr-defined]
+    # Old checkpoints name this function, and have to load with weights_only.
+    torch.serialization.add_safe_globals([checkpoints._rebuild_npu_tensor])
+    # The vendor's addition to every module.
+    torch.nn.Module.cast_weight = cast_weight  # type: ignore[attr-defined]
+    # torch's own needs a capture that is written in C++.
+    if hasattr(torch.accelerator, "Graph"):
+        torch.accelerator.Graph = torch.accelerator.graphs.Graph = AcceleratorGraph  # type: ignore[misc,assignment]
+    _allow_old_names_with_the_new()
+    _describe_storages_in_checkpoints()
+    _run_backward_on_the_calling_thread()
+    _keep_rules_out_of_torchs_own_steps()
+    share_between_processes()
+    _exchange_through_dlpack()
+
+
+def share_between_processes() -> None:
+    """torch's pickling for multiprocessing knows the CPU and CUDA only. The vendor replaces the same names."""
+    for storage_class in (torch.UntypedStorage, torch.TypedStorage):
+        storage_class._share_npu_ = ipc._share_npu_  # type: ignore[union-attr]
+        storage_class._new_shared_npu = staticmethod(ipc._new_shared_npu)  # type: ignore[union-attr]
+        storage_class._release_ipc_counter_npu = staticmethod(ipc._release_ipc_counter_npu)  # type: ignore[union-attr]
+    torch.multiprocessing.reductions.reduce_tensor = reductions._npu_reduce_tensor
+    torch.multiprocessing.reductions.reduce_storage = reductions._npu_reduce_storage
+    torch.multiprocessing.reductions.init_reductions()
+    reduction.register(streams.Event, reductions._npu_reduce_event)
+
+
+def _exchange_through_dlpack() -> None:
+    """torch cannot name a renamed backend to DLPack, and we have to know whose address a capsule holds."""
+    torch.Tensor.__dlpack_device__ = dlpack.naming_the_device(torch.Tensor.__dlpack_device__)  # type: ignore[method-assign,assignment]
+    torch._C._from_dlpack = dlpack.importing(torch._C._from_dlpack)  # type: ignore[assignment]
+    for name in vars(torch._C).keys() & {"_to_dlpack", "_to_dlpack_versioned"}:  # the second came with torch 2.9
+        setattr(torch._C, name, dlpack.exporting(getattr(torch._C, name)))
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack = torch._C._to_dlpack
+
+
+def _allow_old_names_with_the_new() -> None:
+    """A class that the user has marked safe for `weights_only` is so under the name that release 0.1.0 stored, too."""
+    allowed: Callable[[], dict[str, Any]] = torch._weights_only_unpickler._get_user_allowed_globals
+
+    def with_old_names() -> dict[str, Any]:
+        from drynpu.device import MOVED
+
+        ours = {name.rpartition(".")[2]: value for name, value in allowed().items() if name.startswith("torch_npu.")}
+        return {old: ours[name] for old in MOVED if (name := old.rpartition(".")[2]) in ours} | allowed()
+
+    torch._weights_only_unpickler._get_user_allowed_globals = with_old_names
+
+
+def _describe_storages_in_checkpoints() -> None:
+    """torch has a registry for this in C++, but before 2.8 a backend cannot reach it."""
+    torchs_own: Any = torch._utils.get_tensor_metadata
+
+    def get_tensor_metadata(tensor: torch.Tensor) -> dict[str, bool]:
+        return {**torchs_own(tensor), **checkpoints.describe_storage(tensor)}
+
+    torch._utils.get_tensor_metadata = get_tensor_metadata
+
+
+def _keep_rules_out_of_torchs_own_steps() -> None:
+    """A fake kernel only works out shapes, and printing only measures the numbers' width."""
+    fake_mode, formatter = torch._subclasses.FakeTensorMode, torch._tensor_str._Formatter
+    fake_mode.dispatch = one_kernel(fake_mode.dispatch)  # type: ignore[method-assign]
+    formatter.__init__ = one_kernel(formatter.__init__)  # type: ignore[method-assign]
+
+
+def _run_backward_on_the_calling_thread() -> None:
+    """As for the CPU, whose arithmetic this is.
+
+    Autograd's device threads ignore later calls to torch.set_num_threads, do not exist for a device that
+    arrives after the first backward, and abort a process that exits while they are still tidying up.
+    """
+    run_backward = torch.autograd._engine_run_backward
+
+    def run_here(*args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return run_backward(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = run_here

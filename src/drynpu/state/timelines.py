@@ -1,0 +1,37 @@
+"""Each card's memory over time, for the report."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import mmap
+import os
+
+from drynpu import core
+from drynpu.findings.record import on_change, recorder
+
+_physical_ids: list[int] = []
+_timelines: dict[int, mmap.mmap | None] = {}  # the core writes to these
+
+
+def record(physical_ids: list[int]) -> None:
+    _physical_ids[:] = physical_ids
+    _follow_recorder()
+
+
+def _follow_recorder() -> None:
+    sink = recorder()
+    for card, physical_id in enumerate(_physical_ids):
+        memory = sink.timeline(physical_id, core.settings().memory) if sink else None
+        core.native.keep_timeline(card, ctypes.addressof(ctypes.c_char.from_buffer(memory)) if memory else 0)
+        _timelines[card] = memory
+
+
+def _stop() -> None:
+    for card in _timelines:
+        core.native.keep_timeline(card, 0)
+
+
+on_change.append(_follow_recorder)
+os.register_at_fork(after_in_child=_stop)  # they are the parent's
+atexit.register(_stop)  # Python unmaps them as it ends, and C++ may free a tensor after that
