@@ -1,6 +1,6 @@
 """The `hccl` backend: HCCL's rules over gloo, on host aliases of the cards' memory.
 
-A call passes from C++ through `bridge` to a `communicator`. `collectives` checks it and plans it, `calls`
+A call passes from C++ through `bridge` to a `communicator`. `collectives` checks and describes it, `calls`
 compares it with the other ranks', and `link` moves the data. None of these is imported until a group is made.
 """
 

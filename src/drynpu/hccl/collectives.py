@@ -1,4 +1,4 @@
-"""Each of HCCL's calls: its checks, then a plan for carrying it out on host aliases.
+"""Each of HCCL's calls: its checks, then the transfer that carries it out on host aliases.
 
 Reductions of whole tensors and broadcast are gloo's own. The rest are exchanges, which land in the caller's memory:
 gloo lacks them, or has them only for equal sizes and through a copy.
@@ -21,7 +21,7 @@ from drynpu.hccl.request import Request, dtype_name
 
 
 @dataclass
-class Plan:
+class Transfer:
     sends: Parcels = ()
     receives: Parcels = ()
     run: Callable[[Link], None] | None = None  # by default, the exchange of those two
@@ -29,7 +29,7 @@ class Plan:
     shapes: list[list[int]] = field(default_factory=list)
 
 
-def plan(request: Request) -> Plan:
+def transfer_for(request: Request) -> Transfer:
     checks.carriable(request)
     return _PLANNERS[request.name](request)
 
@@ -60,39 +60,39 @@ def _in_splits(request: Request, tensor: Tensor, splits: Sequence[int]) -> Parce
     return _each(_flat([tensor])[0].split_with_sizes(counts))
 
 
-def _elementwise(request: Request, run: Callable[[Link], None] | None = None) -> Plan:
+def _elementwise(request: Request, run: Callable[[Link], None] | None = None) -> Transfer:
     """For calls in which every rank has the same tensors."""
     tensors = request.inputs or request.outputs
     terms: dict[str, object] = {"dtype": dtype_name(tensors[0]), "shape": [tensor.numel() for tensor in tensors]}
-    return Plan(run=run, terms=terms, shapes=[list(tensor.shape) for tensor in tensors])
+    return Transfer(run=run, terms=terms, shapes=[list(tensor.shape) for tensor in tensors])
 
 
-def _scattered_reduction(request: Request, sends: Parcels) -> Plan:
+def _scattered_reduction(request: Request, sends: Parcels) -> Transfer:
     outputs = _flat(request.outputs)
-    return Plan(
+    return Transfer(
         sends,
         [outputs] * request.size,
         lambda link: reductions.reduce_scatter(link, outputs, sends, request.op, request.factor),
     )
 
 
-def _barrier(request: Request) -> Plan:
-    return Plan()  # agreeing on the call is the barrier
+def _barrier(request: Request) -> Transfer:
+    return Transfer()  # agreeing on the call is the barrier
 
 
-def _broadcast(request: Request) -> Plan:
+def _broadcast(request: Request) -> Transfer:
     checks.single(request, request.inputs)
     checks.peer(request)
     (tensor,) = _flat(request.inputs)
     return _elementwise(request, lambda link: link.broadcast(tensor, request.peer))
 
 
-def _all_reduce(request: Request) -> Plan:
+def _all_reduce(request: Request) -> Transfer:
     checks.single(request, request.inputs)
     return _all_reduce_coalesced(request)
 
 
-def _all_reduce_coalesced(request: Request) -> Plan:
+def _all_reduce_coalesced(request: Request) -> Transfer:
     if len(request.inputs) != 1 or not request.inputs[0].is_contiguous():
         checks.alike(request, request.inputs)
     checks.reducible(request, "allreduce")
@@ -100,7 +100,7 @@ def _all_reduce_coalesced(request: Request) -> Plan:
     return _elementwise(request, lambda link: reductions.all_reduce(link, tensors, request.op, request.factor))
 
 
-def _reduce(request: Request) -> Plan:
+def _reduce(request: Request) -> Transfer:
     checks.single(request, request.inputs)
     checks.peer(request)
     checks.reducible(request, "reduce")
@@ -116,60 +116,62 @@ def _check_gathered(request: Request) -> None:
         checks.same_count(request)
 
 
-def _all_gather(request: Request) -> Plan:
+def _all_gather(request: Request) -> Transfer:
     checks.single(request, request.inputs)
     _check_gathered(request)
-    return Plan([on_host(request.inputs)] * request.size, _each(on_host(request.outputs)))
+    return Transfer([on_host(request.inputs)] * request.size, _each(on_host(request.outputs)))
 
 
-def _all_gather_into_tensor(request: Request) -> Plan:
+def _all_gather_into_tensor(request: Request) -> Transfer:
     for output, tensor in zip(request.outputs, request.inputs, strict=True):
         if output.dtype != tensor.dtype:
             refuse("hccl-gather-dtype", request)
         if output.numel() != tensor.numel() * request.size:
             refuse("hccl-gather-size", request)
     checks.contiguous(request, request.tensors)
-    return Plan([_flat(request.inputs)] * request.size, _in_equal_parts(request, request.outputs))
+    return Transfer([_flat(request.inputs)] * request.size, _in_equal_parts(request, request.outputs))
 
 
-def _all_gather_into_tensor_uneven(request: Request) -> Plan:
+def _all_gather_into_tensor_uneven(request: Request) -> Transfer:
     checks.contiguous(request, request.tensors)
     if request.outputs[0].dtype != request.inputs[0].dtype:
         refuse("hccl-gather-dtype", request)
-    return Plan([_flat(request.inputs)] * request.size, _in_splits(request, request.outputs[0], request.output_splits))
+    return Transfer(
+        [_flat(request.inputs)] * request.size, _in_splits(request, request.outputs[0], request.output_splits)
+    )
 
 
-def _all_gather_coalesced(request: Request) -> Plan:
+def _all_gather_coalesced(request: Request) -> Transfer:
     refuse("hccl-all-gather-coalesced", request)
     outputs, count = on_host(request.outputs), len(request.inputs)
     receives = [outputs[start : start + count] for start in range(0, len(outputs), count)]
-    return Plan([on_host(request.inputs)] * request.size, receives)
+    return Transfer([on_host(request.inputs)] * request.size, receives)
 
 
-def _gather(request: Request) -> Plan:
+def _gather(request: Request) -> Transfer:
     checks.single(request, request.inputs)
     checks.peer(request)
     sends = _only(request, on_host(request.inputs))
     if request.rank != request.peer:
-        return Plan(sends, _nothing(request))
+        return Transfer(sends, _nothing(request))
     _check_gathered(request)
     warnings.warn("HCCL doesn't support gather: the card runs all_gather in its place.", stacklevel=1)
-    return Plan(sends, _each(on_host(request.outputs)))
+    return Transfer(sends, _each(on_host(request.outputs)))
 
 
-def _scatter(request: Request) -> Plan:
+def _scatter(request: Request) -> Transfer:
     checks.single(request, request.outputs)
     checks.peer(request)
     receives = _only(request, on_host(request.outputs))
     if request.rank != request.peer:
-        return Plan(_nothing(request), receives)
+        return Transfer(_nothing(request), receives)
     checks.one_for_each_rank(request, request.inputs)
     checks.one_card(request, "scatter/gather")
     checks.same_count(request)
-    return Plan(_each(on_host(request.inputs)), receives)
+    return Transfer(_each(on_host(request.inputs)), receives)
 
 
-def _reduce_scatter(request: Request) -> Plan:
+def _reduce_scatter(request: Request) -> Transfer:
     checks.single(request, request.outputs)
     checks.alike(request, request.inputs)
     checks.one_card(request, "reduce_scatter")
@@ -185,7 +187,7 @@ def _reduce_scatter(request: Request) -> Plan:
     return _scattered_reduction(request, _each(inputs))
 
 
-def _reduce_scatter_tensor(request: Request) -> Plan:
+def _reduce_scatter_tensor(request: Request) -> Transfer:
     checks.contiguous(request, request.tensors)
     for output, tensor in zip(request.outputs, request.inputs, strict=True):
         if output.dtype != tensor.dtype:
@@ -198,7 +200,7 @@ def _reduce_scatter_tensor(request: Request) -> Plan:
     return _scattered_reduction(request, _in_equal_parts(request, request.inputs))
 
 
-def _reduce_scatter_tensor_uneven(request: Request) -> Plan:
+def _reduce_scatter_tensor_uneven(request: Request) -> Transfer:
     checks.contiguous(request, request.tensors)
     if request.outputs[0].dtype != request.inputs[0].dtype:
         refuse("hccl-gather-dtype", request)
@@ -206,15 +208,15 @@ def _reduce_scatter_tensor_uneven(request: Request) -> Plan:
     return _scattered_reduction(request, _in_splits(request, request.inputs[0], request.input_splits))
 
 
-def _all_to_all(request: Request) -> Plan:
+def _all_to_all(request: Request) -> Transfer:
     checks.one_for_each_rank(request, request.outputs, "alltoall")
     checks.one_for_each_rank(request, request.inputs, "alltoall")
     checks.contiguous(request, request.tensors)
     checks.one_card(request, "alltoall")
-    return Plan(_each(on_host(request.inputs)), _each(on_host(request.outputs)))
+    return Transfer(_each(on_host(request.inputs)), _each(on_host(request.outputs)))
 
 
-def _all_to_all_single(request: Request) -> Plan:
+def _all_to_all_single(request: Request) -> Transfer:
     checks.contiguous(request, request.tensors)
     (output,), (tensor,) = request.outputs, request.inputs
     is_even = not (request.input_splits or request.output_splits)
@@ -224,10 +226,10 @@ def _all_to_all_single(request: Request) -> Plan:
         refuse("hccl-all-to-all-scalar", request)
     receives = _in_splits(request, output, request.output_splits)
     sends = _in_equal_parts(request, [tensor]) if is_even else _in_splits(request, tensor, request.input_splits)
-    return Plan(sends, receives)
+    return Transfer(sends, receives)
 
 
-def _send_or_recv(request: Request) -> Plan:
+def _send_or_recv(request: Request) -> Transfer:
     checks.single(request, request.tensors)
     checks.peer(request)
     matched = _elementwise(request)
@@ -237,12 +239,12 @@ def _send_or_recv(request: Request) -> Plan:
     return matched
 
 
-def _recv_any_source(request: Request) -> Plan:
+def _recv_any_source(request: Request) -> Transfer:
     refuse("hccl-any-source", request)
     return _send_or_recv(request)
 
 
-_PLANNERS: dict[str, Callable[[Request], Plan]] = {
+_PLANNERS: dict[str, Callable[[Request], Transfer]] = {
     "barrier": _barrier,
     "broadcast": _broadcast,
     "all_reduce": _all_reduce,

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from drynpu.findings.locate import Place, places
 from drynpu.hccl import calls, collectives, link
 from drynpu.hccl.calls import Call
-from drynpu.hccl.collectives import Plan
+from drynpu.hccl.collectives import Transfer
 from drynpu.hccl.held_memory import HeldMemory
 from drynpu.hccl.lane import Lane
 from drynpu.hccl.link import Link, LinkError
@@ -56,7 +56,7 @@ class Job:
     request: Request
     text: str  # taken at the call, as the program may change its tensors afterwards
     place: Place
-    plan: Plan
+    transfer: Transfer
     memory: HeldMemory
     card: int
     timeout: timedelta
@@ -87,13 +87,13 @@ class Communicator:
     def prepare(self, request: Request, timeout: timedelta, card: int | None) -> Job:
         """Raises what HCCL refuses at the call."""
         with ipc.sending:
-            plan, memory = collectives.plan(request), HeldMemory(request)
+            transfer, memory = collectives.transfer_for(request), HeldMemory(request)
         if tensors := request.tensors:
             card = tensors[0].device.index
         elif card is None:
             card = current_device() if self.card is None else self.card
         self.card = card
-        return Job(request, str(request), places()[0], plan, memory, card, timeout, is_deterministic())
+        return Job(request, str(request), places()[0], transfer, memory, card, timeout, is_deterministic())
 
     def start(self, job: Job, blocking: bool, done: Done) -> None:
         """Whatever goes wrong from here on is given to `done`."""
@@ -171,7 +171,7 @@ class Communicator:
         return None, False
 
     def _carry_out(self, job: Job) -> None:
-        request, plan = job.request, job.plan
+        request, transfer = job.request, job.transfer
         tag, peers = link.COLLECTIVES, [rank for rank in range(request.size) if rank != self.rank]
         if request.is_message:
             if request.peer == self.rank:
@@ -190,32 +190,34 @@ class Communicator:
         if subject := calls.find_disagreement(everyone, self.ranks):
             self._raise_disagreement(subject, {rank: call.text for rank, call in everyone.items()})
         channel.in_rank_order = any(call.deterministic for call in everyone.values())
-        return plan.run(channel) if plan.run else channel.exchange(plan.sends, plan.receives)
+        return transfer.run(channel) if transfer.run else channel.exchange(transfer.sends, transfer.receives)
 
     def _call(self, job: Job) -> Call:
-        request, plan = job.request, job.plan
-        terms = plan.terms
+        request, transfer = job.request, job.transfer
+        terms = transfer.terms
         if not request.is_message:
             name = _SAME_ON_THE_CARD.get(request.name, request.name)
             terms = {"collective": name, "root": request.peer, "reduce op": request.op, **terms}
-        sends, expects = ([calls.amount(parcel) for parcel in parcels] for parcels in (plan.sends, plan.receives))
+        sends, expects = (
+            [calls.amount(parcel) for parcel in parcels] for parcels in (transfer.sends, transfer.receives)
+        )
         return Call(
-            job.text, self._machine, physical_id(job.card), job.deterministic, terms, plan.shapes, sends, expects
+            job.text, self._machine, physical_id(job.card), job.deterministic, terms, transfer.shapes, sends, expects
         )
 
     def _pass_to_self(self, job: Job) -> None:
         """gloo has no connection from a rank to itself."""
         if job.request.name == "send":
-            self._sent_to_self.put((job, job.plan.sends[self.rank][0].clone()))
+            self._sent_to_self.put((job, job.transfer.sends[self.rank][0].clone()))
             return
         sent = None
         with contextlib.suppress(queue.Empty):
             sent = self._sent_to_self.get(timeout=job.timeout.total_seconds())
         if not sent:
             raise _Mismatch(f"hccl: {job.text} was not matched: this rank sent itself nothing.")
-        if sent[0].plan.terms != job.plan.terms:
+        if sent[0].transfer.terms != job.transfer.terms:
             self._raise_disagreement("the message", {self.rank: f"{sent[0].text}, then {job.text}"})
-        job.plan.receives[self.rank][0].copy_(sent[1])
+        job.transfer.receives[self.rank][0].copy_(sent[1])
 
     def _raise_disagreement(self, subject: str, texts: Mapping[int, str]) -> None:
         raise _Mismatch(
