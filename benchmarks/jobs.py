@@ -34,6 +34,16 @@ def add(device):
     return job
 
 
+def product(device):
+    matrix = torch.ones(4, 4, device=device)
+
+    def job():
+        for _ in range(5000):
+            torch.mm(matrix, matrix)
+
+    return job
+
+
 def step(hidden, length, device):
     """Forward, backward and AdamW, each device with torch's defaults for it."""
     model, ids = llama(hidden, device), tokens(length, device)

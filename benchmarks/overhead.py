@@ -9,19 +9,23 @@ import time
 from functools import partial
 from pathlib import Path
 
-import drynpu
-from drynpu.findings.collection import Collection
+from drynpu.ascend.profile import Layer, Profile, Row
+from drynpu.findings import spool
 from drynpu.native_build import NativeLibrary, device_library
 
-PLAIN_ENVIRONMENT = dict(os.environ)
-drynpu.activate()
-FINDINGS = Collection([], None)  # as under `drynpu run`
-FINDINGS.start()
+if not spool.find():  # with reporting on, as users have it
+    os.execv(sys.executable, [sys.executable, "-m", "drynpu", "run", *sys.argv])
 
-import jobs  # noqa: E402
-import torch  # noqa: E402
-from timing import ratios  # noqa: E402
+import jobs
+import torch
+from timing import ratios
 
+from drynpu import core
+from drynpu.rules.install import install
+
+PLAIN_ENVIRONMENT = {
+    name: value for name, value in os.environ.items() if not name.startswith(("DRYNPU_", "PYTHONPATH"))
+}
 HERE = Path(__file__).parent
 JOBS = {  # the job, and the most that npu time over cpu time may be
     "8-element add": (jobs.add, 1.5),
@@ -56,6 +60,16 @@ def time_over_cpu(make_job, rounds):
     return ratio
 
 
+def noted_over_plain(rounds):
+    """A small product before and after a row of ours gives it a note, each timed against the same on the CPU."""
+    before = time_over_cpu(jobs.product, rounds)
+    note = Layer([Row("mm", "documented-dtype", "this benchmark", "self", ("float32",))])
+    profile = core.profile().under(note)
+    core.profile = lambda: profile
+    install(Profile().under(note))
+    return time_over_cpu(jobs.product, rounds) / before
+
+
 def peak_memory_over_cpu():
     on_npu = printed_by(PEAK_MEMORY.format(device="npu"), os.environ)
     return on_npu / printed_by(PEAK_MEMORY.format(device="cpu"), PLAIN_ENVIRONMENT)
@@ -84,6 +98,7 @@ def main():
     torch.set_num_threads(options.threads)
 
     rows = {name: [time_over_cpu(job, options.rounds), limit, ""] for name, (job, limit) in JOBS.items()}
+    rows["a noted call over a plain"] = [noted_over_plain(options.rounds), 1.5, ""]
     if not options.time_only:
         NativeLibrary("copying", HERE / "copying").load().use_copying_fallback()
         for name, (job, _) in JOBS.items():
@@ -92,8 +107,7 @@ def main():
         rows["warm start, seconds"] = [warm_start_seconds(), 0.3, ""]
         rows["first build, seconds"] = [first_build_seconds(), 60, ""]
 
-    FINDINGS.finish()
-    print(f"torch {torch.__version__}, {options.threads} thread(s)")
+    print(f"torch {torch.__version__}, {options.threads} thread(s), {sum(map(len, core.profile().rows.values()))} rows")
     print(f"{'npu over cpu':26}{'drynpu':>8}{'limit':>8}{'copying':>9}")
     for name, (value, limit, baseline) in rows.items():
         print(f"{name:26}{value:8.2f}{limit:8.2f}{baseline:>9}{'  MISSED' if value > limit else ''}")
