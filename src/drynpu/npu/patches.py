@@ -61,6 +61,8 @@ def _exchange_through_dlpack() -> None:
     """torch cannot name a renamed backend to DLPack, and we have to know whose address a capsule holds."""
     torch.Tensor.__dlpack_device__ = dlpack.naming_the_device(torch.Tensor.__dlpack_device__)  # type: ignore[method-assign,assignment]
     torch._C._from_dlpack = dlpack.importing(torch._C._from_dlpack)  # type: ignore[assignment]
+    if hasattr(torch.utils.dlpack, "_from_dlpack"):  # torch 2.7 imports it by name
+        torch.utils.dlpack._from_dlpack = torch._C._from_dlpack
     for name in vars(torch._C).keys() & {"_to_dlpack", "_to_dlpack_versioned"}:  # the second came with torch 2.9
         setattr(torch._C, name, dlpack.exporting(getattr(torch._C, name)))
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = torch._C._to_dlpack
