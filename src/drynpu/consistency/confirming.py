@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from drynpu.consistency.audit.coverage import Coverage, Evidence, Suite
-from drynpu.consistency.checking.api import upstream_job
+from drynpu.consistency.checker import upstream_job
 from drynpu.consistency.progress import progress_bar
 from drynpu.consistency.results import Result
 from drynpu.consistency.running import Job, Outcome, run_jobs

@@ -12,7 +12,7 @@ from drynpu.ascend.support_docs import read_docs
 from drynpu.consistency import confirming, lookup
 from drynpu.consistency.audit.coverage import Coverage, Suite
 from drynpu.consistency.audit.library import Library
-from drynpu.consistency.checking.api import Checker, Device
+from drynpu.consistency.checker import Checker, Device
 from drynpu.consistency.environments import Environment
 from drynpu.consistency.progress import progress_bar
 from drynpu.consistency.results import Report, Run

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from drynpu.consistency.audit.coverage import Coverage, Suite
+from drynpu.consistency.checking.files import Examination
 from drynpu.consistency.checking.invented import Invention
 from drynpu.consistency.checking.limits import Limit
 from drynpu.consistency.running import Outcome
-from drynpu.consistency.submitting.own_test import Examination
 from drynpu.consistency.support import Support
 
 CONSISTENT, CHECK_FAILED, BAD_INPUT = 0, 1, 2

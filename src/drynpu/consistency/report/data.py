@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from drynpu.consistency.audit.coverage import Coverage, Evidence, Suite
+from drynpu.consistency.checking.files import Examination
 from drynpu.consistency.report.phrases import restriction
 from drynpu.consistency.results import Report, Result, Run
 from drynpu.consistency.running import Outcome
-from drynpu.consistency.submitting.own_test import Examination
 from drynpu.consistency.support import Support
 from drynpu.masking import Secrets
 

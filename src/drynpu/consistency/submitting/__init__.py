@@ -1,1 +1,1 @@
-"""What a contributor hands in: a test that is written for them, or their own."""
+"""Writes the test that a contributor hands in."""

@@ -6,10 +6,10 @@ import ast
 import os
 from pathlib import Path
 
+from drynpu.consistency.checking.files import run_file
 from drynpu.consistency.checking.invented import Invention
 from drynpu.consistency.results import EmittedTest, Result, Run
 from drynpu.consistency.submitting import composing
-from drynpu.consistency.submitting.own_test import run_file
 from drynpu.consistency.workers import Worker
 from drynpu.errors import say
 from drynpu.files import write_file

@@ -12,9 +12,9 @@ import warnings
 from functools import partial
 from typing import Any
 
-from drynpu.consistency.worker import sandbox
+from drynpu.consistency.worker import fixtures, sandbox
 from drynpu.consistency.worker.forking import Emit
-from drynpu.consistency.worker.inventing import fixtures, writing
+from drynpu.consistency.worker.inventing import writing
 from drynpu.consistency.worker.snippets import Scope
 from drynpu.consistency.worker.subject import Subject
 from drynpu.consistency.worker.watching import Watch

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from drynpu.consistency.worker.inventing import fixtures
+from drynpu.consistency.worker import fixtures
 
 _MAX_ITEMS, _MAX_DEPTH = 64, 5
 _SPELT_OUT, _MAX_ELEMENTS = 16, 4096

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
-from drynpu.consistency.worker.inventing import fixtures
-from drynpu.consistency.worker.inventing.fixtures import of_class
+from drynpu.consistency.worker import fixtures
+from drynpu.consistency.worker.fixtures import of_class
 from drynpu.consistency.worker.inventing.signatures import Parameter
 from drynpu.consistency.worker.literals import source_of
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from drynpu.consistency.worker.fixtures import FIXTURES
 from drynpu.consistency.worker.inventing import writing
-from drynpu.consistency.worker.inventing.fixtures import FIXTURES
 from drynpu.consistency.worker.inventing.signatures import Parameter, Signature
 from drynpu.consistency.worker.subject import Subject
 

@@ -17,10 +17,10 @@ from typing import Any
 
 import torch
 
-from drynpu.consistency.worker import sandbox
+from drynpu.consistency.worker import fixtures, sandbox
 from drynpu.consistency.worker.faults import faults_of
 from drynpu.consistency.worker.forking import Emit
-from drynpu.consistency.worker.inventing import fixtures, tables, writing
+from drynpu.consistency.worker.inventing import tables, writing
 from drynpu.consistency.worker.inventing.candidates import Candidates
 from drynpu.consistency.worker.inventing.drafts import BEFORE, RECEIVER, Draft, from_recorded, written
 from drynpu.consistency.worker.inventing.signatures import Parameter, signatures

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from drynpu.consistency.worker.describe import walk
-from drynpu.consistency.worker.inventing.fixtures import BASELINES, FIXTURES
+from drynpu.consistency.worker.fixtures import BASELINES, FIXTURES
 
 MODULES = frozenset(["torch", "torch_npu", "sympy", "numpy", *sys.stdlib_module_names]) - FIXTURES.keys()
 _WITH_TORCH = re.compile(r"torch\.(nn|optim|autograd|jit|compiler|linalg|special|fft|ops|_C)").fullmatch

@@ -13,7 +13,7 @@ from drynpu.ascend.support import bundled_table
 from drynpu.consistency.audit.coverage import Evidence, Suite
 from drynpu.consistency.audit.library import Library
 from drynpu.consistency.bundled import BundledChecks
-from drynpu.consistency.checking import tests
+from drynpu.consistency.checking import files, tests
 from drynpu.consistency.checking.bench import Bench
 from drynpu.consistency.checking.convicting import Judge
 from drynpu.consistency.checking.invented import check_invented
@@ -21,7 +21,6 @@ from drynpu.consistency.checking.limits import Limits
 from drynpu.consistency.checking.recorded import Replays, arguments_of
 from drynpu.consistency.results import Result, Run
 from drynpu.consistency.running import Job, run_jobs
-from drynpu.consistency.submitting import own_test
 from drynpu.consistency.support import Support, SupportIndex
 from drynpu.consistency.workers import Worker, both
 
@@ -68,7 +67,7 @@ class Checker:
         with contextlib.closing(bench):
             run = Run(device.facts, available=True, limits=bench.limits)
             doing("your test")
-            run.own_tests = [own_test.examine(bench, file) for file in self.own_tests]
+            run.own_tests = [files.examine(bench, file) for file in self.own_tests]
             doing("tests and examples")
             self._check(result, support, bench, run, doing)
         return run
