@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import torch_npu
+from drynpu.ascend.operators import FAIL_IN_BACKWARD
 from drynpu.ops.families import OPERATORS
 from operator_cases import CASES, ints, randn, to_npu
 
@@ -26,6 +28,7 @@ REJECTED = {
     "npu_rms_norm": [
         ({"self": randn(3, 8).double()}, "self must be float16, bfloat16 or float32, but got float64"),
         ({"gamma": randn(8, dtype=HALF)}, "gamma must be float32"),
+        ({"gamma": None}, "161001.*got null for argument gamma"),
         ({"gamma": randn(1)}, r"unsupported gamma shape \[1\]: it must be \[8\]"),
     ],
     "npu_add_rms_norm": [({"x2": randn(1, 8)}, "x2 shape")],
@@ -48,7 +51,7 @@ REJECTED = {
     "npu_dtype_cast": [({"dtype": torch_npu.hifloat8}, "on this chip, but got hifloat8")],
     "npu_fusion_attention": [
         ({"atten_mask": randn(5, 6)}, "atten_mask must be bool or uint8"),
-        ({"atten_mask": randn(2, 1, 1, 6) > 0}, "unsupported atten_mask shape"),
+        ({"atten_mask": randn(2, 1, 2, 6) > 0}, "561103.*get unsupported atten_mask shape"),
         ({"atten_mask": randn(1, 4, 5, 6) > 0}, "unsupported atten_mask shape"),
         ({"atten_mask": randn(5, 6) > 0, "sparse_mode": 3}, r"atten_mask shape .* \[2048, 2048\]"),
         ({"atten_mask": ~TRIANGLE, "sparse_mode": 3}, "1 means masked out"),
@@ -89,6 +92,7 @@ REJECTED = {
         ({"group_list": torch.tensor([2, 2, 7]).int()}, "group_list must be int64"),
         ({"weight": [randn(3, 5, 4)]}, "x has k=4, but weight has k=5"),
         ({"bias": [randn(5)]}, "bias shape"),
+        ({"split_item": 4}, "Invalid value of split_item"),
     ],
     "npu_moe_token_unpermute": [({"probs": randn(5, 3)}, "sorted_indices shape")],
     "npu_moe_init_routing_v2": [({"expert_idx": torch.zeros(6, 2).long()}, "expert_idx must be int32")],
@@ -100,9 +104,16 @@ REJECTED = {
     "npu_quant_matmul": [
         ({"scale": randn(1, dtype=HALF)}, "scale must be float32, bfloat16, int64 or uint64"),
         ({"pertoken_scale": randn(3, 1), "output_dtype": HALF}, "pertoken_scale should be 1 dimensional"),
+        ({"x1": ints(8)}, "x1 dim num should be 2 ~ 6"),
+        ({"group_sizes": [0, 32]}, "group_sizes only support input with three elements"),
         ({"x1_dtype": torch_npu.hifloat8}, "x1_dtype must be int8 on this chip"),
     ],
-    "npu_weight_quant_batchmatmul": [({"antiquant_group_size": 0}, "antiquant_scale shape")],
+    "npu_weight_quant_batchmatmul": [
+        ({"antiquant_group_size": 0}, "antiquant_scale shape"),
+        ({"x": randn(64, dtype=HALF)}, "x shape do not support dim num less than 2"),
+        ({"x": randn(2, 8, dtype=HALF)}, "The k of x and weight should be equal"),
+        ({"quant_offset": randn(1)}, "quant_offset cannot exist in isolation"),
+    ],
     "npu_convert_weight_to_int4pack": [({"weight": ints(2, 12).int()}, "multiple of 8")],
     "npu_fused_infer_attention_score_v2": [
         ({"num_query_heads": 2}, "does not have num_query_heads=2"),
@@ -117,7 +128,7 @@ REJECTED = {
     "_npu_paged_attention": [
         ({"context_lens": torch.tensor([6, 3]).int()}, "context_lens tensor must be on CPU"),
         ({"block_table": torch.tensor([[3, 5], [4, 0]]).int()}, "block_table must hold values"),
-        ({"out": randn(2, 4, 16, dtype=HALF)}, "out shape"),
+        ({"out": randn(2, 4, 16, dtype=HALF)}, "PagedAttentionOperation setup failed! unsupported out shape"),
     ],
     "_npu_flash_attention": [({"mask": randn(4, 4, dtype=HALF)}, "mask must cover"), ({"num_kv_heads": 1}, "1 heads")],
     "npu_scatter_pa_kv_cache": [
@@ -133,6 +144,7 @@ REJECTED = {
     "npu_kv_rmsnorm_rope_cache_v2": [
         ({"kv": randn(2, 3, 192, dtype=HALF)}, "4D tensor expected for input kv"),
         ({"index": torch.arange(6).int()}, "index must be int64"),
+        ({"cos": randn(1, 1, 3, 64, dtype=HALF)}, "561002.*cos or sin shape is invalid"),
         ({"c_kv_scale": randn(128)}, "ckv_cache must be int8"),
     ],
     "npu_interleave_rope": [({"x": randn(2, 3, 4, 64)}, "x must be"), ({"cos": randn(4, 64, dtype=HALF)}, "cos shape")],
@@ -204,13 +216,23 @@ def test_adamw_needs_its_state():
         torch_npu.npu_apply_adam_w(*[0.5] * 7, randn(2).npu(), None, False, False)
 
 
-@pytest.mark.parametrize("operator", ["npu_add_rms_norm", "npu_apply_rotary_pos_emb"])
-def test_without_a_backward_there_is_a_warning_and_no_gradient(operator):
-    *args, _ = to_npu(next(case for case in CASES if case.overload == operator).arguments())
-    result = getattr(torch_npu, operator)(args[0].requires_grad_(), *args[1:])[0]
-    with pytest.warns(UserWarning, match=f"{operator}: an autograd kernel was not registered"):
+def first_result(operator):
+    *args, kwargs = to_npu(next(case for case in CASES if case.overload == operator).arguments())
+    return tree_leaves(getattr(torch_npu, operator)(args[0].requires_grad_(), *args[1:], **kwargs))[0], args[0]
+
+
+def test_without_a_backward_there_is_a_warning_and_no_gradient():
+    result, x = first_result("npu_gemma_rms_norm")
+    with pytest.warns(UserWarning, match="npu_gemma_rms_norm: an autograd kernel was not registered"):
         result.sum().backward()
-    assert result.is_npu and args[0].grad is None
+    assert result.is_npu and x.grad is None
+
+
+@pytest.mark.parametrize("operator", FAIL_IN_BACKWARD)
+def test_some_raise_instead(operator):
+    result, _ = first_result(operator)
+    with pytest.raises(RuntimeError, match=f"derivative for npu::{operator} is not implemented"):
+        result.sum().backward()
 
 
 def test_bad_arguments_also_fail_when_traced():

@@ -122,13 +122,23 @@ _RULES = (
     ),
     Rule(
         "fused-arguments", "error", "source", "Ascend/op-plugin, each operator's own checks and page",
-        "{operator}: {detail}", "Correct the argument that is named.", "", "ERR01001 OPS invalid parameter",
-        has_result=False,
+        "{operator}: {detail}", "Correct the argument that is named.", "{operator}: {failure}{detail}",
+        "ERR01001 OPS invalid parameter", has_result=False,
     ),
     Rule(
-        "fused-limit", "error", "source", "Ascend/op-plugin, each operator's own checks and page",
-        "{operator}: {detail}", "Stay within the card's limit, or use torch's own operators for this case.", "",
-        "ERR01001 OPS invalid parameter",
+        "fused-limit", "error", "report",
+        "Ascend/op-plugin, each operator's own checks and page; vllm-project/vllm-ascend 2847, 5603, 6524, 9632, 9780, "
+        "12907 and 16359; sgl-project/sglang 39609",
+        "{operator}: {detail}", "Stay within the card's limit, or use torch's own operators for this case.",
+        "{operator}: {failure}{detail}", "ERR01001 OPS invalid parameter",
+    ),
+    Rule(
+        "documented-size", "note", "docs", "Ascend/op-plugin, each operator's page",
+        "{operator}: {detail}", "Try this size on a card.",
+    ),
+    Rule(
+        "fused-differs", "note", "source", "Ascend/op-plugin, opapi and atb; Ascend/pytorch, optim",
+        "{operator}: on the card, {detail}", "Do not rely on the result that you get here.",
     ),
     Rule(
         "autocast-bce", "error", "source", "Ascend/pytorch, AutoCastOps.cpp",

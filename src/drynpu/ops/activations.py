@@ -71,7 +71,7 @@ def clipped_gate(gate: Tensor, value: Tensor, alpha: float, limit: float, bias: 
 
 
 def _plan_clipped_swiglu(call: Call) -> list[Out]:
-    call.expect("group_index", (torch.int64,), ranks=(1,))
+    call.expect_index("group_index", torch.int64, ranks=(1,))
     return [_halved(call, "x")]
 
 
@@ -178,6 +178,8 @@ def _plan_softmax(call: Call, name: str = "x") -> list[Out]:
     call.expect(name, FLOATS, ranks=range(2, 9))
     call.expect("mask", (torch.bool,))
     call.expect_broadcast("mask", x.shape)
+    for size in x.shape[-2:]:
+        call.documented(f"one of the last two dimensions of {name}", size, range(32, 4097, 32))
     return [like(x)]
 
 

@@ -24,7 +24,7 @@ def apply_adam_w(call: Call) -> tuple[Tensor, ...]:
     call.expect("grad", FLOATS)
     call.expect_like("out", call.grad)
     if call.amsgrad:
-        call.needs("max_grad_norm", when="if amsgrad is true")
+        call.needs("max_grad_norm", when="(if amsgrad is true, max_gard_norm input must be entered)")
         call.expect_like("max_grad_norm", call.grad)
     with torch.no_grad():
         var, m, v = (tensor.float() for tensor in call.out)

@@ -15,7 +15,8 @@ _BLOCK = 128
 
 def _plan(call: Call) -> list[Out]:
     x = call.x
-    call.expect("x", HALVES, ranks=(2, 3))
+    call.require(x.dim() in (2, 3), "x must be 2 or 3 dimensional.")
+    call.expect("x", HALVES)
     dtype_argument(call, "dst_type", (torch.int8,))
     call.one_of("round_mode", ("rint",))
     call.one_of("row_block_size", (1,))

@@ -95,7 +95,7 @@ def scatter_pa_kv_cache_functional(call: Call) -> list[Tensor]:
 
 def _plan_reshape_and_cache(call: Call) -> list[Out]:
     _check_tokens(call, "slot_indices", (*HALVES, torch.int8))
-    call.expect("slot_indices", (torch.int32,))
+    call.expect_index("slot_indices", torch.int32)
     call.tiled = not _fits(call, tiled=False)  # the card asks the storage format, which a traced tensor lacks
     call.require(
         _fits(call, call.tiled),

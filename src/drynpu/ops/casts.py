@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from drynpu.ops.call import FLOATS, Call, Out, like
 from drynpu.ops.dtypes import dtype_argument, expect_no_reinterpretation
-from drynpu.ops.formats import Format
+from drynpu.ops.formats import LABEL, Format
 from drynpu.ops.registry import Backward, operator
 from drynpu.state.options import config
 
@@ -22,7 +22,6 @@ _BASES = {
     **dict.fromkeys((Format.NDHWC, Format.NDC1HWC0, Format.FRACTAL_Z_3D), Format.NCDHW),
     **{member: Format.ND for member in Format if member.name.startswith("FRACTAL_NZ")},
 }
-_LABEL = "_npu_format"
 _TILE_ROWS = 16
 _CASTABLE = (
     *(*FLOATS, torch.float64, torch.complex32, torch.complex64, torch.complex128, torch.bool),
@@ -40,12 +39,12 @@ def _natural(tensor: Tensor) -> Format:
 
 
 def _format_of(tensor: Tensor) -> Format:
-    return _natural(tensor) if is_fake(tensor) else getattr(tensor.untyped_storage(), _LABEL, _natural(tensor))
+    return _natural(tensor) if is_fake(tensor) else getattr(tensor.untyped_storage(), LABEL, _natural(tensor))
 
 
 def _label(tensor: Tensor, label: Format) -> Tensor:
     if not is_fake(tensor):
-        setattr(tensor.untyped_storage(), _LABEL, label)
+        setattr(tensor.untyped_storage(), LABEL, label)
     return tensor
 
 

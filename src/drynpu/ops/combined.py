@@ -10,7 +10,7 @@ from drynpu import enforce
 
 
 def _fail(problem: str) -> None:
-    enforce.fail("fused-arguments", operator="npu_combine_tensors", detail=problem)
+    enforce.fail("fused-arguments", operator="npu_combine_tensors", detail=problem, failure="")
 
 
 def npu_combine_tensors(list_of_tensor: Sequence[Tensor], require_copy_value: bool = True) -> Tensor | None:

@@ -29,7 +29,7 @@ def _check(call: Call, state: str) -> Out:
     call.expect(state, _BFLOAT16, (*getattr(call, state).shape[:1], heads, width, key_width))
     call.expect("beta", _BFLOAT16, (tokens, heads))
     call.expect("g", (torch.float32,), (tokens, heads))
-    call.expect("actual_seq_lengths", (torch.int32,), ranks=(1,))
+    call.expect_index("actual_seq_lengths", torch.int32, ranks=(1,))
     return like(call.value)
 
 
@@ -46,7 +46,7 @@ def _operands(call: Call, tokens: slice | Tensor) -> tuple[Tensor, ...]:
     share = value.shape[1] // call.key.shape[1]
     query, key = (x[tokens].float().repeat_interleave(share, 1) for x in (call.query, call.key))
     beta = value.new_ones(value.shape[:2]) if call.beta is None else call.beta[tokens].float()
-    g = value.new_zeros(value.shape[:2]) if call.g is None else call.g[tokens]
+    g = value.new_zeros(value.shape[:2]) if call.g is None else call.g[tokens].float()
     return query if call.scale is None else query * call.scale, key, value, beta[..., None], g[..., None]
 
 
@@ -54,8 +54,8 @@ def _plan_recurrent(call: Call) -> list[Out]:
     call.require(call.given("scale"), "scale cannot be empty")
     call.needs("actual_seq_lengths", "ssm_state_indices")
     out = _check(call, "state")
-    call.expect("ssm_state_indices", (torch.int32,), out.shape[:1])
-    call.expect("num_accepted_tokens", (torch.int32,), call.actual_seq_lengths.shape)
+    call.expect_index("ssm_state_indices", torch.int32, out.shape[:1])
+    call.expect_index("num_accepted_tokens", torch.int32, call.actual_seq_lengths.shape)
     call.expect("gk", (torch.float32,), (*out.shape[:2], call.key.shape[2]))
     return [out]
 
@@ -72,6 +72,7 @@ def _recur(call: Call, states: Tensor) -> Tensor:
     slots = call.ssm_state_indices.long()
     call.expect_within("ssm_state_indices", slots[: sequences[-1].stop], 0, len(states))
     running.sort(key=lambda pair: pair[0].start - pair[0].stop)  # the longest first
+    call.documented("the longest sequence", running[0][0].stop - running[0][0].start, range(1, 9))
     state = states[slots[[each.start + count - 1 for each, count in running]]].float()
     for step in range(running[0][0].stop - running[0][0].start):
         places = [each.start + step for each, _ in running if each.start + step < each.stop]
@@ -105,7 +106,10 @@ def _plan_chunked(call: Call) -> list[Out]:
     for name in ("beta", "initial_state", "actual_seq_lengths"):
         call.require(call.given(name), f"{name} cannot be empty")
     out = _check(call, "initial_state")
-    call.expect("actual_seq_lengths", (torch.int32,), call.initial_state.shape[:1])
+    call.expect_index("actual_seq_lengths", torch.int32, call.initial_state.shape[:1])
+    call.documented("the number of heads", out.shape[1], range(1, 65))
+    for name in ("key", "value"):
+        call.documented(f"the head size of {name}", getattr(call, name).shape[2], range(1, 129))
     return [out, like(call.initial_state)]
 
 

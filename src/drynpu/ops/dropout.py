@@ -49,7 +49,7 @@ def read_bits(mask: Tensor, start: int, count: int) -> Tensor:
 
 
 def _plan(call: Call) -> list[Out]:
-    call.require(0 <= call.p <= 1, f"the dropout probability p has to be between 0 and 1, but got {call.p}")
+    call.require(0 <= call.p <= 1, f"dropout probability has to be between 0 and 1, but got {call.p}")
     call.require(all(size >= 0 for size in call.size), f"size must not be negative, but got {call.size}")
     return [Out([mask_bytes(math.prod(call.size))], torch.uint8)]
 

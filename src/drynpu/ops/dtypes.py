@@ -19,14 +19,14 @@ _SCALAR_TYPES = """
 _NAMES = dict(enumerate(_SCALAR_TYPES.split())) | {number: name for name, number in DTYPE_CONSTANTS.items()}
 
 
-def dtype_argument(call: Call, name: str, choices: Collection[torch.dtype]) -> torch.dtype | None:
+def dtype_argument(call: Call, name: str, choices: Collection[torch.dtype], said: str = "") -> torch.dtype | None:
     value = getattr(call, name)
     if value is None:
         return None
     spelling = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else _NAMES.get(value, str(value))
     dtype: torch.dtype | None = vars(torch).get(spelling)
     if dtype not in choices:
-        call.fail(f"{name} must be {either(choices)} on this chip, but got {spelling}")
+        call.fail(f"{name} must be {either(choices)} on this chip, but got {spelling}" + (said and f": {said}"))
     return dtype
 
 

@@ -34,6 +34,13 @@ class Format(IntEnum):
         return self.name
 
 
+LABEL = "_npu_format"  # the attribute of a storage that holds its format
+
+
+def is_tiled(tensor: Tensor) -> bool:
+    return getattr(tensor.untyped_storage(), LABEL, Format.ND).name.startswith("FRACTAL_NZ")
+
+
 def _weights_to_cast(module: nn.Module) -> tuple[Format, list[Tensor | None]]:
     if not options.get_mm_bmm_format_nd():
         if isinstance(module, nn.Linear):

@@ -112,7 +112,7 @@ def _check_swiglu_options(call: Call) -> None:
 def _plan_swiglu(call: Call) -> list[Out]:
     _check_swiglu_options(call)
     call.expect("x", (torch.int32, *HALVES))
-    call.expect("group_index", (torch.int64,), ranks=(1,))
+    call.expect_index("group_index", torch.int64, ranks=(1,))
     *tokens, width = call.x.shape
     groups = 1 if call.group_index is None else call.group_index.shape[0]
 
@@ -123,6 +123,7 @@ def _plan_swiglu(call: Call) -> list[Out]:
         call.forbids("activation_scale", "bias", when="unless x is int32")
     if call.group_index is not None:
         call.forbids("bias", when="with group_index")
+        call.documented("half the last dimension of x", width // 2, range(64, 10497, 64))
     call.expect("weight_scale", (torch.float32,), *by_group(width))
     call.expect("activation_scale", (torch.float32,), (*tokens, 1), tokens)
     call.expect("bias", (torch.int32,), *by_group(width))

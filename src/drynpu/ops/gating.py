@@ -18,9 +18,13 @@ def _best(scores: Tensor, count: int) -> Tensor:
 
 def _plan_softmax(call: Call) -> list[Out]:
     x = call.x
-    call.expect("x", FLOATS, ranks=(2, 3))
-    call.expect("finished", (torch.bool,), x.shape[:-1])
-    call.require(0 < call.k <= x.shape[-1], f"k must be from 1 to the {x.shape[-1]} experts, but got {call.k}")
+    call.require(x.dim() in (2, 3), "The x should be 2D or 3D")
+    call.require(x.dtype in FLOATS, f"float16, float32 or bfloat16 tensor expected, but x is {x.dtype}")
+    call.require(0 < call.k <= x.shape[-1], f"The k should be in [0, {x.shape[-1]}], and k must be above 0")
+    call.documented("k", call.k, range(1, 1025))
+    if (finished := call.finished) is not None:
+        call.require(finished.dtype == torch.bool, f"bool tensor expected, but finished is {finished.dtype}")
+        call.expect("finished", (torch.bool,), x.shape[:-1])
     return [Out((*x.shape[:-1], call.k), dtype) for dtype in (x.dtype, torch.int32, torch.int32)]
 
 
@@ -51,9 +55,10 @@ def _plan(call: Call) -> list[Out]:
     call.expect("x", FLOATS)
     tokens, experts = x.shape
     if call.bias is not None:
-        call.require(call.bias.dtype == x.dtype, "The dtype of x and bias should be same")
+        call.require_on_card(call.bias.dtype == x.dtype, "The dtype of x and bias should be same")
         call.require(call.bias.dim() == 1, "The bias should be 1D")
         call.require(call.bias.shape[0] == experts, "The bias first dim should be same as x second dim")
+    call.documented("the number of experts", experts, range(1, 2049))
     hashed = call.given("input_ids")
     call.require(hashed == call.given("tid2eid"), "input_ids and tid2eid must be both provided or both omitted")
     if hashed:
@@ -110,13 +115,13 @@ def _plan_backward(call: Call) -> list[Out]:
     _check_norm(call)
     call.expect("x_norm", (torch.float32,), ranks=(2,))
     call.expect("grad_y", FLOATS, (call.x_norm.shape[0], *call.grad_y.shape[-1:]))
-    call.expect("expertIdx", (torch.int32,), call.grad_y.shape)
+    call.expect_index("expertIdx", torch.int32, call.grad_y.shape)
     return [like(call.x_norm, call.grad_y.dtype)]
 
 
 @operator("npu_moe_gating_top_k_backward", _plan_backward)
 def gating_top_k_backward(call: Call) -> Tensor:
-    scores: Tensor = call.x_norm
+    scores: Tensor = call.x_norm.float()
     experts, grad = call.expertIdx.long(), call.grad_y.float() * call.routed_scaling_factor
     call.expect_within("expertIdx", experts, 0, scores.shape[1])
     if call.norm_type == _SIGMOID:

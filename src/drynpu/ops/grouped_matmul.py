@@ -97,10 +97,16 @@ def _plan_by_terms(call: Call, dtype: torch.dtype) -> list[Out]:
 
 def _plan(call: Call) -> list[Out]:
     call.require(call.x and call.weight, "neither x nor weight could be empty")
-    call.one_of("split_item", range(4))
+    call.require(
+        call.split_item in (None, *range(4)), f"Invalid value of split_item [{call.split_item}]: it is 0/1/2/3"
+    )
     call.one_of("group_list_type", (_RUNNING_TOTALS, _COUNTS, _PAIRS))
     call.joined, call.stacked = call.split_item in (2, 3), call.weight[0].dim() == 3
     dtype = _check_dtypes(call)
+    call.expect_short_rows("x", "weight")
+    call.documented("the number of weights", len(call.weight), range(1, 129))
+    if call.given("group_list"):
+        call.documented("the length of group_list", _listed_groups(call), range(1, 1025))
     if call.group_type == _BY_TERMS:
         return _plan_by_terms(call, dtype)
     call.require(not call.stacked or len(call.weight) == 1, "a 3-D weight must be the only one")
@@ -110,9 +116,8 @@ def _plan(call: Call) -> list[Out]:
     call.require(shapes, "weight must hold at least one group")
     call.cut = len(call.x) == 1 and call.given("group_list")
     if not call.cut:
-        call.require(
-            len(call.x) == len(shapes), f"x needs a group_list, or one tensor for each of {len(shapes)} weights"
-        )
+        problem = f"without a group_list, the num of x tensors must equal the num of weight tensors, {len(shapes)}"
+        call.require(len(call.x) == len(shapes), problem)
     if call.given("group_list") and call.group_list_type != _PAIRS and _listed_groups(call) != len(shapes):
         call.fail(f"group_list has {_listed_groups(call)} entries, but weight has {len(shapes)} groups")
     if call.joined or call.given("group_list"):
@@ -146,9 +151,13 @@ def _groups(call: Call, length: int) -> list[tuple[int, slice]]:
         kind = "counts" if call.group_list_type else "running totals"
         call.fail(
             f"with group_list_type={call.group_list_type or 0}, group_list must hold {kind} that cover "
-            f"at most {length} rows, but got {listed}"
+            f"at most {length} rows, but got {listed}. Each group's size should be larger than or equal to 0"
         )
     return list(zip(numbers, (slice(*pair) for pair in pairwise(bounds)), strict=True))
+
+
+def _matmul(x: Tensor, weight: Tensor) -> Tensor:
+    return x @ weight if x.dtype == weight.dtype else x.float() @ weight.float()
 
 
 def _product(call: Call, group: int, x: Tensor, by_row: Tensor | None) -> Tensor:
@@ -162,7 +171,7 @@ def _product(call: Call, group: int, x: Tensor, by_row: Tensor | None) -> Tensor
 
     weight, bias, scale, dtype = packing.matrix_of(own("weight")), own("bias"), own("scale"), call.results[0].dtype
     if weight.is_floating_point():
-        return x @ weight if bias is None else (x.float() @ weight.float()).add_(bias)
+        return _matmul(x, weight) if bias is None else (x.float() @ weight.float()).add_(bias)
     if x.is_floating_point():
         result = x.float() @ dequantised(own("antiquant_scale"), own("antiquant_offset"))
         return result if bias is None else result.add_(bias)
@@ -184,10 +193,10 @@ def _by_terms(call: Call) -> list[Tensor]:
     (x,), results = call.x, call.allocate()
     for group, part in _groups(call, x.shape[1]):
         if call.joined:
-            results[0][group] = x[:, part] @ call.weight[0][part]
+            results[0][group] = _matmul(x[:, part], call.weight[0][part])
         else:
             call.require(len(call.weight[group]) == part.stop - part.start, "group_list must match each weight's k")
-            results[group].copy_(x[:, part] @ call.weight[group])
+            results[group].copy_(_matmul(x[:, part], call.weight[group]))
     return results
 
 
@@ -220,13 +229,13 @@ def grouped_matmul(call: Call) -> list[Tensor]:
 def _plan_with_tensor(call: Call) -> list[Out]:
     call.require(call.group_type is not None, "Requires manual passing group_type, current is None.")
     if call.group_type not in (_UNGROUPED, _BY_ROWS, _BY_TERMS):
-        call.fail(f"The group type must be -1, 0 or 2, but group_type is {call.group_type}")
+        call.fail(f"The group type must be -1, 0 or 2, but now is [{call.group_type}]")
     if call.group_type == _UNGROUPED:
         call.forbids("group_list", when="with group_type=-1")
     if call.group_list is not None:
-        call.expect("group_list", (torch.int64,), ranks=(2 if call.group_list_type == _PAIRS else 1,))
+        call.expect_index("group_list", torch.int64, ranks=(2 if call.group_list_type == _PAIRS else 1,))
         if call.group_list_type == _PAIRS:
-            call.expect("group_list", (torch.int64,), (call.group_list.shape[0], 2))
+            call.expect_index("group_list", torch.int64, (call.group_list.shape[0], 2))
             call.require(call.group_type == _BY_ROWS, "group_list_type=2 needs group_type=0")
     names = "x", "weight", "scale", "per_token_scale"
     expect_no_reinterpretation(call, **{f"{name}_dtype": getattr(call, name)[0] for name in names if call.given(name)})

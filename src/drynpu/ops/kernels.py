@@ -13,9 +13,9 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from drynpu import core
-from drynpu.ascend.operators import NAMESPACES
+from drynpu.ascend.operators import FAIL_IN_BACKWARD, NAMESPACES
 from drynpu.core.kernel_scope import one_kernel
-from drynpu.ops.call import Call, Out
+from drynpu.ops.call import NULL_ARGUMENT, Call, Out
 from drynpu.ops.registry import Backward, Operator
 from drynpu.rules import evaluator
 
@@ -52,6 +52,12 @@ class Kernels:
         return {argument.name: argument.default_value for argument in self.op._schema.arguments}
 
     @cached_property
+    def required(self) -> list[str]:
+        """torch lets None stand for any tensor."""
+        tensors = (each.name for each in self.op._schema.arguments if isinstance(each.type, torch.TensorType))
+        return [name for name in tensors if name not in self.operator.may_be_none]
+
+    @cached_property
     def pack(self) -> Callable[[Sequence[Any]], Any]:
         """From a sequence of results to what the schema returns."""
         returns = self.op._schema.returns
@@ -69,11 +75,14 @@ class Kernels:
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         return {**self.defaults, **dict(zip(self.defaults, args, strict=False)), **kwargs}
 
-    def begin(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    def begin(self, args: Sequence[Any], kwargs: dict[str, Any], is_trial: bool = False) -> Call:
         arguments = self.bind(args, kwargs)
         call, device = Call(self.operator.name, arguments), None
-        call.is_nested = core.native.in_kernel()
+        call.is_nested = is_trial or core.native.in_kernel()
         evaluator.judge(self.op.name().removeprefix("aten::"), arguments)
+        for name in self.required:
+            if arguments[name] is None:
+                call.fail(f"Expected a proper Tensor but got null for argument {name}", NULL_ARGUMENT)
         for name, tensor in _tensors(arguments):
             if name in self.operator.host_arguments:
                 call.require(not tensor.is_npu, f"the {name} tensor must be on CPU")  # type: ignore[attr-defined]
@@ -89,7 +98,8 @@ class Kernels:
         return call
 
     def compute(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.run_formula(self.begin(args, kwargs))
+        call = self.begin(args, kwargs)
+        return self.operator.formula(call) if self.operator.only_delegates else self.run_formula(call)
 
     @one_kernel
     def run_formula(self, call: Call) -> Any:
@@ -118,7 +128,7 @@ class Kernels:
             self.refuse_tangents(self.bind(args, kwargs))
         if not (torch.is_grad_enabled() and self.op._schema.returns and _any_requires_grad([*args, *kwargs.values()])):
             return run()
-        if self.operator.detour and (results := self.operator.detour(self.begin(args, kwargs))):
+        if self.operator.detour and (results := self.operator.detour(self.begin(args, kwargs, is_trial=True))):
             return results
         arguments = self.bind(args, kwargs)
         tangents_were_on = torch._C._is_fwd_grad_enabled()
@@ -164,7 +174,9 @@ def _placeholder(out: Any, device: torch.device) -> Any:
     return torch.empty(shape, dtype=out.dtype, device="cpu" if out.on_host else device)
 
 
-def warn_of_no_backward(name: str) -> None:
+def meet_no_backward(name: str) -> None:
+    if name in FAIL_IN_BACKWARD:
+        raise RuntimeError(f"derivative for npu::{name} is not implemented. Train with the operators that it fuses.")
     warnings.warn(
         f"npu::{name}: an autograd kernel was not registered to the Autograd key(s). "
         "The card has no backward for this operator, so no gradient flows through it.",
@@ -198,7 +210,7 @@ class _Node(torch.autograd.function._SingleLevelFunction):
         if backward is None and ctx.operator.is_gradient:
             raise NotImplementedError(f"{ctx.operator.name} has no derivative, so there is no double backward.")
         if backward is None:
-            warn_of_no_backward(ctx.operator.name)
+            meet_no_backward(ctx.operator.name)
         elif any(grads[index] is not None for index in backward.differentiable):
             saved = dict(zip(backward.saves, ctx.saved_tensors, strict=True))
             call = Call(ctx.operator.name, ctx.options | {key: saved[key] for key in saved if isinstance(key, str)})

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from drynpu.ops.cache_writes import write_rows, write_slots
-from drynpu.ops.call import HALVES, Call, Out, like
+from drynpu.ops.call import HALVES, NO_TILING, Call, Out, either, like
 from drynpu.ops.dtypes import expect_no_reinterpretation
 from drynpu.ops.norms import rms_normalised
 from drynpu.ops.packing import saturate
@@ -15,7 +15,10 @@ from drynpu.ops.rotary import embed_interleaved
 
 _MODES = ("Norm", "PA", "PA_BNSD", "PA_NZ", "PA_BLK_BNSD", "PA_BLK_NZ")
 _CACHES = (("k_cache", "k_rope_scale"), ("ckv_cache", "c_kv_scale"))
-_TILE_BYTES = 32
+
+
+def _tile(cache: Tensor) -> int:
+    return 16 if cache.is_floating_point() else 32
 
 
 def _block_size(cache: Tensor) -> int:
@@ -26,7 +29,7 @@ def _check_cache(call: Call, name: str, scale: str, width: int) -> None:
     cache, (batch, heads, length, _) = getattr(call, name), call.kv.shape
     call.expect(scale, (torch.float32,), [width])
     dtypes = (torch.int8 if call.given(scale) else call.kv.dtype,)
-    tiled, tile = call.cache_mode.endswith("NZ"), _TILE_BYTES // cache.itemsize
+    tiled, tile = call.cache_mode.endswith("NZ"), _tile(cache)
     call.expect(name, dtypes, ranks=(4, 5) if tiled else (4,))
     if call.cache_mode == "Norm":
         call.expect(name, dtypes, (batch, heads, cache.shape[2], width))
@@ -48,8 +51,14 @@ def _plan(call: Call) -> list[Out]:
     call.expect("kv", HALVES)
     (batch, heads, length, width), rope = call.kv.shape, call.cos.shape[3]
     call.require(rope % 2 == 0 and rope <= width, f"the last dimension of cos must be even, and at most {width}")
-    call.expect("cos", (call.kv.dtype,), (batch, 1, length, rope), (batch, heads, length, rope), (batch, 1, 1, rope))
-    call.expect_like("sin", call.cos)
+    shapes = (batch, 1, length, rope), (batch, heads, length, rope), (batch, 1, 1, rope)
+    if call.cos.shape not in shapes or call.sin.shape != call.cos.shape:
+        call.fail(f"cos or sin shape is invalid: both must be {either(shapes)}", NO_TILING)
+    for name in ("cos", "sin"):
+        call.expect(name, (call.kv.dtype,))
+    call.documented("the last dimension of cos", rope, (64,))
+    if call.v is None:
+        call.documented("the size of gamma", width - rope, (512,))
     call.expect("gamma", (call.kv.dtype,), [width - rope if call.v is None else width])
     if call.v is not None:
         call.expect("v", (call.kv.dtype,), (batch, heads, length, *call.v.shape[-1:]))
@@ -57,7 +66,7 @@ def _plan(call: Call) -> list[Out]:
     for names, own in zip(_CACHES, widths, strict=True):
         _check_cache(call, *names, own)
     count = -(-length // _block_size(call.k_cache)) if "BLK" in call.cache_mode else length
-    call.expect("index", (torch.int64,), (batch, count), (batch * count,))
+    call.expect_index("index", torch.int64, (batch, count), (batch * count,))
     return [Out((batch, heads, length, own), call.kv.dtype) for own in widths]
 
 
@@ -85,7 +94,7 @@ def _write(call: Call, cache: Tensor, values: Tensor) -> None:
         places = torch.arange(length, device=call.device)
         index = (index // size)[:, places // size] * size + places % size
     if call.cache_mode.endswith("NZ"):
-        cache = cache.view(len(cache), -1, size, _TILE_BYTES // cache.itemsize).transpose(1, 2)
+        cache = cache.view(len(cache), -1, size, _tile(cache)).transpose(1, 2)
     write_slots(call, "index", cache, index.flatten(), rows)
 
 
@@ -113,6 +122,7 @@ def kv_rmsnorm_rope_cache_functional(call: Call) -> list[Tensor]:
 @operator(
     "npu_kv_rmsnorm_rope_cache",
     None,  # The schema hides that it writes to the caches, so tracing has to see the form that says so.
+    only_delegates=True,
     limits="In place, in every `cache_mode`. Without `is_output_kv` the last two results are zero. Refused: offsets",
 )
 def kv_rmsnorm_rope_cache(call: Call) -> tuple[Tensor, ...]:

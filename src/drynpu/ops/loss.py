@@ -12,8 +12,9 @@ from drynpu.ops.registry import Backward, operator
 def _loss(call: Call, name: str) -> Out:
     call.expect(name, FLOATS, ranks=(2,))
     rows, classes = getattr(call, name).shape
-    call.expect("target", (torch.int64,), [rows])
+    call.expect_index("target", torch.int64, [rows])
     call.expect("weight", (torch.float32,), [classes])
+    call.documented("the number of rows", rows, range(1, 200001))
     call.one_of("reduction", ("mean", "sum", "none"))
     call.require(0 <= call.label_smoothing < 1, f"label_smoothing must be in [0, 1), but got {call.label_smoothing}")
     for option in ("lse_square_scale_for_zloss", "return_zloss"):
@@ -25,9 +26,11 @@ def _loss(call: Call, name: str) -> Out:
 def _coefficients(call: Call, classes: int) -> tuple[Tensor, Tensor, Tensor]:
     """A row's loss is `-(own * log_prob[target] + spread @ log_prob)`. Gives target, own and spread."""
     counted = call.target != call.ignore_index
-    target = call.target * counted
+    target = call.target.long() * counted
     call.expect_within("target", target, 0, classes)
-    weight = torch.ones(classes, dtype=torch.float32, device=call.device) if call.weight is None else call.weight
+    weight = (
+        torch.ones(classes, dtype=torch.float32, device=call.device) if call.weight is None else call.weight.float()
+    )
     share = counted.float()
     if call.reduction == "mean":
         share = (share / (weight[target] * share).sum()).masked_fill_(~counted, 0)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from drynpu.ops.call import Call
 from drynpu.ops.combined import is_combined_tensor_valid, npu_combine_tensors
 
 DTYPES = (torch.float32, torch.float16)
@@ -50,6 +51,20 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
         state.update({name: torch.zeros_like(parameter) for name in zeros if name not in state})
         return state
 
+    def _compare_with_the_card(self, parameters: list[Any]) -> None:
+        call = Call(type(self).__name__, {"is_nested": False})
+        if not vars(self).get("_joined"):
+            call.require_on_card(all(map(Tensor.is_contiguous, parameters)), "Tensors to combine must be contiguous")
+            call.differs(*self._fault_on_the_card())
+            self._joined = {id(parameter.grad): parameter.grad for parameter in parameters}
+        call.differs(
+            any(id(parameter.grad) not in self._joined for parameter in parameters),
+            "only the gradient tensors of the first step are read, so clear them with the optimizer's zero_grad()",
+        )
+
+    def _fault_on_the_card(self) -> tuple[bool, str]:
+        return False, ""
+
     def _prepare(self, parameters: list[Any]) -> None:
         """For what a step works out over all parameters."""
 
@@ -60,7 +75,8 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
         with torch.set_grad_enabled(self._closure_has_gradients):
             loss = closure() if closure else None
         with torch.no_grad():
-            self._prepare(self._trained())
+            self._compare_with_the_card(trained := self._trained())
+            self._prepare(trained)
             for group in self.param_groups:
                 for parameter in self._with_gradients(group):
                     self._update(group, parameter)

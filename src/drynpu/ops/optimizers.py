@@ -205,6 +205,9 @@ class NpuFusedLamb(NpuFusedOptimizerBase):
         super().__init__(params, _checked({"weight_decay": weight_decay}, lr=lr, betas=betas, eps=eps))
         self.adam, self.use_global_grad_norm = adam, use_global_grad_norm
 
+    def _fault_on_the_card(self) -> tuple[bool, str]:
+        return self.use_global_grad_norm, "use_global_grad_norm=True raises AttributeError"
+
     def _prepare(self, parameters: list[Any]) -> None:
         if self.use_global_grad_norm:
             self.global_grad_norm = torch.nn.utils.get_total_norm([each.grad.float() for each in parameters])
@@ -246,6 +249,10 @@ class NpuFusedBertAdam(NpuFusedOptimizerBase):
         others |= {"weight_decay": weight_decay, "max_grad_norm": max_grad_norm}
         super().__init__(params, _checked(others, lr=lr, e=e))
         self.max_grad_norm = max_grad_norm
+
+    def _fault_on_the_card(self) -> tuple[bool, str]:
+        has_cosine = any(group["schedule"] == "warmup_cosine" and group["t_total"] != -1 for group in self.param_groups)
+        return has_cosine, "warmup_cosine raises TypeError once the warm-up is over"
 
     def _prepare(self, parameters: list[Any]) -> None:
         for group in self.param_groups if self.max_grad_norm > 0 else ():

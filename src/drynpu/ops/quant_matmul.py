@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from drynpu.ops import packing
-from drynpu.ops.call import FLOATS, HALVES, Call, Out
+from drynpu.ops.call import BAD_PARAMETER, FLOATS, HALVES, Call, Out
 from drynpu.ops.dtypes import dtype_argument, expect_no_reinterpretation
+from drynpu.ops.formats import is_tiled
 from drynpu.ops.packing import PACKED_SCALES
 from drynpu.ops.registry import operator
 
@@ -51,7 +52,7 @@ def _check_by_group(call: Call, rows: int, terms: int, columns: int) -> None:
         call.expect("offset", (torch.float32,), (columns,))
     else:
         call.expect("offset", (torch.float16,), call.scale.shape)
-    if (sizes := call.group_sizes) and (len(sizes) != 3 or max(sizes[:2]) > 1 or sizes[2] not in (0, terms // groups)):
+    if (sizes := call.group_sizes) and (max(sizes[:2]) > 1 or sizes[2] not in (0, terms // groups)):
         call.fail(f"group_sizes must be [0, 0, {terms // groups}] for this scale, but got {sizes}")
     call.require(call.target in HALVES, "output_dtype must be float16 or bfloat16 with a scale for each group")
 
@@ -62,8 +63,9 @@ def _check_by_column(call: Call, batch: tuple[int, ...], rows: int, columns: int
         call.refuse("group_sizes without int4 weights and a 2-D scale, which is for other chips,")
     call.expect("scale", SCALES, (1,), (columns,), (1, columns))
     call.expect("offset", (torch.float32,), (1,), (columns,))
-    call.expect("pertoken_scale", (torch.float32,), ranks=(1,))
-    call.expect("pertoken_scale", (torch.float32,), (rows,))
+    call.expect("pertoken_scale", (torch.float32,), (rows,), (rows, 1))
+    if call.pertoken_scale is not None:
+        call.require_on_card(call.pertoken_scale.dim() == 1, "pertoken_scale should be 1 dimensional", BAD_PARAMETER)
     call.expect("bias", (torch.int32, *FLOATS), (columns,), *([(*batch, 1, columns)] if len(batch) == 1 else []))
     if call.target != torch.int8:
         call.forbids("offset", when="unless output_dtype is int8")
@@ -78,7 +80,12 @@ def _check_by_column(call: Call, batch: tuple[int, ...], rows: int, columns: int
 
 def _plan_quant_matmul(call: Call) -> list[Out]:
     for name in ("x1", "x2"):
-        call.expect(name, INTEGERS, ranks=range(2, 7))
+        call.require(2 <= (rank := getattr(call, name).dim()) <= 6, f"{name} dim num should be 2 ~ 6, but is {rank}")
+        call.expect(name, INTEGERS)
+    if sizes := call.group_sizes:
+        call.require(len(sizes) == 3, f"group_sizes only support input with three elements, but got {len(sizes)}")
+        call.require(0 <= min(sizes) <= max(sizes) <= 65535, "group param value must conform to range [0, 65535]")
+    call.expect_short_rows("x1", "x2")
     call.expect("scale", SCALES, ranks=(1, 2))
     call.refuse_given("y_scale")
     expect_no_reinterpretation(
@@ -88,7 +95,7 @@ def _plan_quant_matmul(call: Call) -> list[Out]:
     (*left, rows, terms), (*right, inner, columns) = packing.matrix_shape(call.x1, -1), packing.matrix_shape(call.x2)
     call.require(terms == inner, f"x1 has k={terms}, but x2 has k={inner}")
     if any(a != b and a != 1 and b != 1 for a, b in zip(left[::-1], right[::-1], strict=False)):
-        call.fail(f"the batch dimensions of x1, {left}, and of x2, {right}, do not broadcast")
+        call.fail(f"the x1 shape and x2 shape not supported for broadcast: their batches are {left} and {right}")
     batch = tuple(torch.broadcast_tensors(*(torch.empty(shape, device="meta") for shape in (left, right)))[0].shape)
     call.by_group = call.x2.dtype == torch.int32 and call.scale.dim() == 2 and call.given("offset")
     if call.by_group:
@@ -118,12 +125,23 @@ def quant_matmul(call: Call) -> Tensor:
 
 def _plan_weight_quant(call: Call) -> list[Out]:
     x, group = call.x, call.antiquant_group_size
+    for name in ("x", "weight"):
+        call.require(getattr(call, name).dim() > 1, f"{name} shape do not support dim num less than 2")
     call.expect("x", HALVES, ranks=(2,))
     call.expect("weight", INTEGERS, ranks=(2,))
     expect_no_reinterpretation(call, weight_dtype=call.weight)
     terms, columns = packing.matrix_shape(call.weight)
-    call.require(x.shape[1] == terms, f"x has k={x.shape[1]}, but weight has k={terms}")
-    call.require(group >= 0 and group % 32 == 0, f"antiquant_group_size must be a multiple of 32, but got {group}")
+    call.require(x.shape[1] == terms, f"The k of x and weight should be equal, but are {x.shape[1]} and {terms}")
+    problem = "antiquant_group_size can be either 0 or a multiple of 32 within the range 32 to weight_k_dim - 1."
+    call.require(group >= 0, problem)
+    call.require_on_card(group == 0 or (group % 32 == 0 and group < terms), problem)
+    if not call.is_nested and call.weight.dtype == torch.int32 and is_tiled(call.weight):
+        problem = f"for int4 weights in FRACTAL_NZ, antiquantGroupSize should be 128 or 64, but is {group}"
+        call.require_on_card(group in (0, 64, 128), problem, BAD_PARAMETER)
+    call.require_on_card(
+        call.inner_precise in (0, 1), f"inner_precise only support 0 or 1, but is {call.inner_precise}"
+    )
+    call.expect_short_rows("x", "weight")
     by_column = (1,), (1, 1), (columns,), (1, columns)
     call.expect(
         "antiquant_scale", (x.dtype, *PACKED_SCALES), *([(-(-terms // group), columns)] if group else by_column)
@@ -133,7 +151,7 @@ def _plan_weight_quant(call: Call) -> list[Out]:
     call.expect("bias", (torch.float16 if x.dtype == torch.float16 else torch.float32,), *by_column[2:])
     call.expect("quant_scale", (torch.float32, *PACKED_SCALES), *by_column)
     if call.quant_offset is not None:
-        call.needs("quant_scale", when="with quant_offset")
+        call.require(call.given("quant_scale"), "quant_offset cannot exist in isolation from quant_scale")
         call.expect("quant_offset", (torch.float32,), call.quant_scale.shape)
     return [Out((x.shape[0], columns), x.dtype if call.quant_scale is None else torch.int8)]
 

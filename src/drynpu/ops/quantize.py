@@ -8,6 +8,7 @@ from torch import Tensor
 from drynpu.ops import packing
 from drynpu.ops.call import FLOATS, HALVES, UP_TO_8D, Call, Out, like
 from drynpu.ops.dtypes import dtype_argument
+from drynpu.ops.formats import LABEL, Format, is_tiled
 from drynpu.ops.registry import operator
 
 _STORED_AS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
@@ -17,7 +18,8 @@ def quantised(call: Call, name: str, dtype: torch.dtype) -> Out:
     x = getattr(call, name)
     if dtype != torch.quint4x2:
         return like(x, dtype)
-    call.require(x.shape[-1] % packing.INT4_PER_WORD == 0, f"for int4, the last dim of {name} must be a multiple of 8")
+    if x.shape[-1] % packing.INT4_PER_WORD:
+        call.fail(f"Input shape last dim must be divded by 8 when int4 quantization, but {name} has {x.shape[-1]}")
     return Out((*x.shape[:-1], x.shape[-1] // packing.INT4_PER_WORD), torch.int32)
 
 
@@ -25,7 +27,9 @@ def _plan_quantize(call: Call) -> list[Out]:
     x = call.self
     call.expect("self", FLOATS, ranks=UP_TO_8D)
     if call.div_mode:
-        dtype = dtype_argument(call, "dtype", (*_STORED_AS, *_STORED_AS.values()))
+        dtype = dtype_argument(
+            call, "dtype", (*_STORED_AS, *_STORED_AS.values()), "Param (dtype) must be Int8, UInt8, Int32"
+        )
         axis = call.dimension("axis", x) if call.scales.numel() != 1 else 0
         call.expect("zero_points", (torch.int8, torch.uint8, torch.int32, *FLOATS), call.scales.shape)
     else:
@@ -68,12 +72,13 @@ def dynamic_target(call: Call, name: str) -> torch.dtype:
 
 def _plan_dynamic_quant(call: Call) -> list[Out]:
     x = call.input
-    call.expect("input", HALVES, ranks=range(2, 9))
+    call.require(x.dim() > 1, "Input shape dim should be greater than 1")
+    call.expect("input", HALVES, ranks=UP_TO_8D)
     if call.quant_mode != "pertoken":
         call.refuse(f"quant_mode={call.quant_mode!r}, which is for other chips,")
     if call.dst_type_max:
         call.refuse("dst_type_max, which is for other chips,")
-    call.expect("group_index", (torch.int32,), ranks=(1,))
+    call.expect_index("group_index", torch.int32, ranks=(1,))
     if call.group_index is not None:
         call.needs("smooth_scales", when="with group_index")
     groups = () if call.group_index is None else call.group_index.shape
@@ -115,12 +120,20 @@ def _plan_trans_quant_param(call: Call) -> list[Out]:
     "npu_trans_quant_param", _plan_trans_quant_param, limits="The card's bit layout: a 19-bit scale and a 9-bit offset"
 )
 def trans_quant_param(call: Call) -> Tensor:
-    return packing.pack_scale(call.scale, None if call.offset is None else call.offset.flatten(), call.round_mode == 1)
+    return packing.pack_scale(
+        call.scale.float(), None if call.offset is None else call.offset.flatten(), call.round_mode == 1
+    )
 
 
 def _plan_int4pack(call: Call) -> list[Out]:
-    call.expect("weight", (torch.int32,), ranks=(2, 3))
-    call.require(call.weight.is_contiguous(), "weight must be contiguous")
+    weight = call.weight
+    call.require_on_card(weight.is_contiguous(), "weight should be contiguous")
+    call.require(weight.dim() in (2, 3), f"weight shape only support dim num 2/3, but it is {weight.dim()}")
+    if weight.dtype != torch.int32:
+        call.fail(f"weight dtype only support int32 and float32, the second on later chips, but it is {weight.dtype}")
+    call.require_on_card(weight.numel() > 0, "weight dim should be greater than 0")
+    if weight.shape[-1] % packing.INT4_PER_WORD:
+        call.fail(f"weight last dim should be the multiple of 8, but it is {weight.shape[-1]}")
     return [quantised(call, "weight", torch.quint4x2)]
 
 
@@ -130,4 +143,7 @@ def _plan_int4pack(call: Call) -> list[Out]:
     limits="Contiguous int32. Keeps the low 4 bits of each number, eight to a word, the first lowest",
 )
 def convert_weight_to_int4pack(call: Call) -> Tensor:
-    return packing.pack_int4(call.weight)
+    words = packing.pack_int4(call.weight)
+    if is_tiled(call.weight):
+        setattr(words.untyped_storage(), LABEL, Format.FRACTAL_NZ)
+    return words

@@ -31,6 +31,8 @@ class Operator(NamedTuple):
     host_arguments: Sequence[str]
     # May answer in the formula's place, before autograd records the call.
     detour: Formula | None
+    may_be_none: Sequence[str] = ()  # though the schema does not say so
+    only_delegates: bool = False  # a composite that is no kernel itself: the operator that it calls meets the rules
 
     @property
     def name(self) -> str:
@@ -52,11 +54,13 @@ def operator(
     backward: Backward | None = None,
     host_arguments: Sequence[str] = (),
     detour: Formula | None = None,
+    may_be_none: Sequence[str] = (),
+    only_delegates: bool = False,
 ) -> Callable[[Formula], Formula]:
     """Record a formula. It may answer in float32 and in any strides: its results are rounded once, to the plan."""
 
     def record(formula: Formula) -> Formula:
-        entry = Operator(overload, formula, plan, limits, backward, host_arguments, detour)
+        entry = Operator(overload, formula, plan, limits, backward, host_arguments, detour, may_be_none, only_delegates)
         if OPERATORS.setdefault(entry.overload, entry) is not entry:
             raise ValueError(f"{entry.overload} is recorded twice")
         return formula

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from drynpu.ops.blocks import blocks, in_float32
-from drynpu.ops.call import FLOATS, HALVES, Call, Out, like
-from drynpu.ops.kernels import warn_of_no_backward
+from drynpu.ops.call import FLOATS, HALVES, NO_TILING, Call, Out, like
+from drynpu.ops.kernels import meet_no_backward
 from drynpu.ops.registry import Backward, operator
 
 
@@ -54,6 +54,7 @@ def _check(call: Call) -> None:
 
 def _plan_rotary_mul(call: Call) -> list[Out]:
     _check(call)
+    call.documented("the last dimension of self", call.self.shape[-1], range(2, 896, 2))
     call.expect("rotate", FLOATS, [call.self.shape[-1]] * 2)
     return [like(call.self)]
 
@@ -114,6 +115,7 @@ def _plan_interleaved(call: Call) -> list[Out]:
     call.require(width % 2 == 0, "the last dimension of x must be even")
     call.expect("cos", (call.x.dtype,), (batch, 1, length, width), (batch, 1, 1, width))
     call.expect_like("sin", call.cos)
+    call.documented("the last dimension of x", width, (64,))
     return [like(call.x)]
 
 
@@ -131,16 +133,18 @@ class _WithoutBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: object, *grads: Tensor) -> None:
-        warn_of_no_backward("npu_apply_rotary_pos_emb")
+        meet_no_backward("npu_apply_rotary_pos_emb")
 
 
 @operator(
     "npu_apply_rotary_pos_emb",
     None,  # The schema hides that it writes to its arguments, so tracing has to see the copies.
-    limits="Overwrites `query` and `key`. BSND or TND, and `half`: the rest is for other chips",
+    limits="Overwrites `query` and `key`. Heads of 64 or 128, BSND or TND, and `half`",
 )
 def apply_rotary_pos_emb(call: Call) -> tuple[Tensor, ...]:
     call.one_of("layout", ("BSND", "BSH", "TND"))  # the adapter reads BSH as BSND
+    if call.rotary_mode not in ("half", "quarter", "interleave"):
+        call.fail(f"The layout should be half/quarter/interleave, but got rotary_mode {call.rotary_mode}")
     call.one_of("rotary_mode", ("half",))
     query = call.query
     call.expect("query", FLOATS, ranks=(3 if call.layout == "TND" else 4,))
@@ -149,6 +153,7 @@ def apply_rotary_pos_emb(call: Call) -> tuple[Tensor, ...]:
     call.expect("key", (query.dtype,), (*tokens, call.key.shape[-2], width))
     call.expect("cos", (query.dtype,), (*tokens, 1, width))
     call.expect_like("sin", call.cos)
+    call.require_on_card(width in (64, 128), f"the last dim of query must be 128 or 64, but is {width}", NO_TILING)
     for x in (query.detach(), call.key.detach()):
         x.copy_(torch.ops.npu.npu_rotary_mul(x, call.cos.detach(), call.sin.detach()))
     cut: Callable[[Tensor], Tensor] = _WithoutBackward.apply

@@ -9,6 +9,8 @@ from drynpu.ops.call import FLOATS, HALVES, INDICES, Call, Out, like
 from drynpu.ops.registry import operator
 from drynpu.ops.rotary import embed, joined
 
+_first_table: dict[str, object] = {}
+
 
 def _check_table(call: Call, dtypes: tuple[torch.dtype, ...]) -> int:
     """Gives how much of a head is turned."""
@@ -46,6 +48,9 @@ def _plan_mrope(call: Call) -> list[Out]:
         rows, hidden = getattr(call, name).shape
         if rows != tokens or hidden % call.head_size:
             call.fail(f"{name} must be [{tokens}, heads * head_size={call.head_size}], but is {[rows, hidden]}")
+    step = 64 // call.query.itemsize
+    for what, size in (("head_size", call.head_size), ("the width of cos_sin_cache", width)):
+        call.documented(f"{what} modulo {step}", size % step, (0,))
     sections = call.mrope_section if any(call.mrope_section or ()) else []
     call.expect("positions", INDICES, (len(sections), tokens) if sections else (tokens,))
     if sections and (len(sections) not in (3, 4) or min(sections) < 0 or sum(sections) * 2 != width):
@@ -88,6 +93,9 @@ def _plan_in_place(call: Call) -> list[Out]:
 
 @operator("_npu_rotary_embedding", _plan_in_place, limits="Overwrites `query` and `key`, and turns whole heads")
 def rotary_embedding(call: Call) -> list[Tensor]:
+    last_row = call.cos_sin_cache[-1:].tolist()
+    is_another = last_row != _first_table.setdefault("last_row", last_row)
+    call.differs(is_another, "the first cos_sin_cache of the process is kept, and serves every later call")
     angles = _angles(call)
     angles = angles.view(call.positions.numel(), *angles.shape[-2:])
     for x in (call.query, call.key):

@@ -32,17 +32,23 @@ def _check_quantisation(call: Call, experts: int) -> None:
 
 
 def _plan_init_routing(call: Call) -> list[Out]:
-    call.expect("x", (*FLOATS, torch.int8), ranks=(2,))
+    for name in ("x", "expert_idx"):
+        if (rank := getattr(call, name).dim()) != 2:
+            call.fail(f"The {name} should be 2-Dimension, current is {rank}-Dimension.")
+    call.expect("x", (*FLOATS, torch.int8))
     expect_no_reinterpretation(call, x_dtype=call.x)
-    call.expect("expert_idx", (torch.int32,), ranks=(2,))
     (tokens, width), choices = call.x.shape, call.expert_idx.shape[1]
-    call.expect("expert_idx", (torch.int32,), (tokens, choices))
+    call.expect_index("expert_idx", torch.int32, (tokens, choices))
     for name, count in (("drop_pad_mode", 2), ("row_idx_type", 2), ("expert_tokens_num_type", 3)):
         call.one_of(name, range(count))
     if not call.active_expert_range or call.drop_pad_mode or call.expert_tokens_num_type == _PAIRS:
         call.require(call.expert_num > 0, f"expert_num must be positive, but got {call.expert_num}")
     active = call.active_expert_range = list(call.active_expert_range or (0, call.expert_num))
-    if len(active) != 2 or not 0 <= active[0] < active[1] or 0 < call.expert_num < active[1]:
+    call.require(len(active) == 2, f"The length of list active_expert_range should be 2, current is {len(active)}.")
+    call.documented(
+        "expert_num", max(call.expert_num, 0), range(1, 5121 if call.expert_tokens_num_type == _PAIRS else 10241)
+    )
+    if not 0 <= active[0] < active[1] or 0 < call.expert_num < active[1]:
         call.fail(f"active_expert_range must be [start, end] within expert_num, but got {active}")
     experts = active[1] - active[0]
     _check_quantisation(call, experts)
@@ -108,12 +114,12 @@ def _plan_finalize_routing(call: Call) -> list[Out]:
     rows = call.expanded_permuted_rows
     call.one_of("drop_pad_mode", range(4))
     call.expect("expanded_permuted_rows", FLOATS, ranks=(3,) if call.drop_pad_mode in (1, 3) else (2,))
-    call.expect("expanded_src_to_dst_row", (torch.int32,), ranks=(1,))
+    call.expect_index("expanded_src_to_dst_row", torch.int32, ranks=(1,))
     call.expect("scales", FLOATS, ranks=(2,))
     choices = max(1, call.k or 1) if call.scales is None else call.scales.shape[1]
     tokens = call.expanded_src_to_dst_row.shape[0] // choices if call.scales is None else call.scales.shape[0]
-    call.expect("expanded_src_to_dst_row", (torch.int32,), (tokens * choices,))
-    call.expect("export_for_source_row", (torch.int32,), (tokens, choices))
+    call.expect_index("expanded_src_to_dst_row", torch.int32, (tokens * choices,))
+    call.expect_index("export_for_source_row", torch.int32, (tokens, choices))
     for name in ("skip1", "skip2"):
         call.expect(name, (rows.dtype,), (tokens, rows.shape[-1]))
     if call.skip2 is not None:

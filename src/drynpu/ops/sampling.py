@@ -14,7 +14,7 @@ def _plan(call: Call) -> list[Out]:
     call.expect("logits", FLOATS, ranks=(2,))
     call.require(call.given("p") or call.given("k"), "p or k must be given")
     call.expect("p", (logits.dtype,), logits.shape[:1])
-    call.expect("k", (torch.int32,), logits.shape[:1])
+    call.expect_index("k", torch.int32, logits.shape[:1])
     return [like(logits)]
 
 
@@ -25,6 +25,7 @@ def top_k_top_p(call: Call) -> Tensor:
         return call.allocate()[0]
     if call.k is not None:
         call.require(int(call.k.min()) > 0, "k must hold positive numbers")
+        call.documented("the largest k", int(call.k.max()), range(1, 1025))
         least = ranked.gather(1, (ranked.shape[1] - call.k.long()).clamp_(min=0)[:, None])
         ranked.masked_fill_(ranked < least, -torch.inf)
     if call.p is not None:

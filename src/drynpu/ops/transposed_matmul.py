@@ -22,6 +22,7 @@ def _plan(call: Call) -> list[Out]:
     call.expect("input", FLOATS, ranks=(3,))
     call.expect("weight", (call.input.dtype,), ranks=(3,))
     call.forbids("bias", when="on this chip")
+    call.expect_short_rows("input", "weight")
     batch, rows, terms = (call.input.shape[axis] for axis in call.perm_x1)
     *inner, columns = (call.weight.shape[axis] for axis in call.perm_x2)
     call.require(inner == [batch, terms], f"input has batch and k {[batch, terms]}, but weight has {inner}")

@@ -47,8 +47,8 @@ def _plan_paged(call: Call) -> list[Out]:
     pages, value_width = (*call.key_cache.shape[:2], call.num_kv_heads), call.value_cache.shape[3]
     call.expect("key_cache", HALVES, (*pages, width))
     call.expect("value_cache", HALVES, (*pages, value_width))
-    call.expect("block_table", (torch.int32,), ranks=(2,))
-    call.expect("context_lens", (torch.int32,), ranks=(1,))
+    call.expect_index("block_table", torch.int32, ranks=(2,))
+    call.expect_index("context_lens", torch.int32, ranks=(1,))
     if call.context_lens.shape[0] > min(call.query.shape[0], call.block_table.shape[0]):
         call.fail("query and block_table must have a row for each of context_lens")
     _check_out(call, value_width)
@@ -91,7 +91,7 @@ def _plan_packed(call: Call) -> list[Out]:
     width = _check_query(call)
     call.require(_width(call, "key", call.num_kv_heads) == width, "key must have the head size of query")
     _check_out(call, _width(call, "value", call.num_kv_heads))
-    call.expect("seq_len", (torch.int32,), ranks=(1,))
+    call.expect_index("seq_len", torch.int32, ranks=(1,))
     if call.given("mask"):
         call.expect("mask", (call.query.dtype,), ranks=(2, 3, 4))
         square, counts = call.mask.shape[-2:], (1, call.seq_len.shape[0])
@@ -107,7 +107,7 @@ def _mask_of(call: Call, entry: int, length: int) -> tuple[Tensor | None, Tensor
     mask = call.mask[(None, None) if call.mask.dim() == 2 else (slice(None), None) if call.mask.dim() == 3 else ...]
     call.require(min(mask.shape[2:]) >= length, f"mask must cover a sequence of {length} tokens")
     mask = mask[min(entry, len(mask) - 1), None, :, :length, :length]
-    if mask.dtype == torch.bfloat16:
+    if torch.bfloat16 in (mask.dtype, call.query.dtype):
         return mask, None
     hidden = mask.isneginf()
     return hidden, mask.masked_fill(hidden, 0)
@@ -117,6 +117,7 @@ def _mask_of(call: Call, entry: int, length: int) -> tuple[Tensor | None, Tensor
     "_npu_flash_attention",
     _plan_packed,
     host_arguments=("seq_len",),
+    may_be_none=("mask",),
     limits="Packed sequences, into `out`. `seq_len` is a CPU tensor. A float16 `mask` is added; in bfloat16, 1 hides",
 )
 @operator("_npu_flash_attention_unpad", _plan_packed, host_arguments=("seq_len",), limits="The same, without a mask")

@@ -74,7 +74,7 @@ def _zeros(call: Call) -> list[Tensor]:
 
 def _record(name: str, names: Names, plan: Any, limits: str) -> None:
     operator(name, plan, limits=limits)(inference.attend)
-    operator(f"{name}.out", None)(partial(_into, names=names))
+    operator(f"{name}.out", None, only_delegates=True)(partial(_into, names=names))
     operator(f"_{name}_get_max_workspace", lambda call: plan(call) and [Out([0], torch.uint8)], limits=_WORKSPACE)(
         _zeros
     )

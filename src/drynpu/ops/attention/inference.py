@@ -11,7 +11,7 @@ from drynpu.ops.attention.core import HIDDEN, Attention
 from drynpu.ops.attention.layouts import as_bnsd, measure, shape_in, spans
 from drynpu.ops.attention.masks import Sparse, Window
 from drynpu.ops.attention.names import JOINT_FACTORS
-from drynpu.ops.call import HALVES, Call, Out
+from drynpu.ops.call import HALVES, NO_TILING, Call, Out
 from drynpu.ops.packing import saturate
 
 _LAYOUTS = (
@@ -35,6 +35,7 @@ def check_query(call: Call) -> tuple[int, int, int]:
     call.kv_heads = call.num_key_value_heads or heads
     if call.kv_heads < 1 or heads % call.kv_heads:
         call.fail(f"{call.names.heads}={heads} must be a positive multiple of num_key_value_heads={call.kv_heads}")
+    call.require(call.query.dim() == len(source), f"query's dim should be consistent with that of Layout {source}")
     batch, _, rows, width = measure(call, "query", source, heads, call.names.heads)
     return batch, rows, width
 
@@ -62,6 +63,10 @@ def plan(call: Call) -> list[Out]:
     _check_caches(call, call.kv_heads, batch, rows, width)
     _check_masks(call, rows)
     value_width = call.caches[1].width
+    if not call.is_nested:
+        _check_sizes(call, width, value_width)
+    if call.packed:
+        _check_totals(call, rows)
     if call.given(names.out_offset):
         call.needs(names.out_scale, when=f"with {names.out_offset}")
     if (scale := getattr(call, names.out_scale)) is not None:
@@ -72,13 +77,43 @@ def plan(call: Call) -> list[Out]:
     return results(call, batch, rows, value_width)
 
 
+def _check_sizes(call: Call, width: int, value_width: int) -> None:
+    if call.packed and call.query_rope is None:
+        # Reports show this for 256. Servers run it with paging or grouped heads, and run other sizes below it.
+        is_plain = call.block_table is None and call.heads == call.kv_heads
+        sizes = f"queryD({width}), keyD({width}) and valueD({value_width})"
+        allowed = "be same equal 192/128/64, or queryD and keyD equal 192 and valueD equal 128"
+        call.require_on_card(
+            width <= (192 if is_plain else 256), f"When layout is TND, {sizes} must {allowed}.", NO_TILING
+        )
+        call.documented("for packed sequences, the head size", width, (64, 128, 192))
+    if call.query_rope is not None:
+        call.documented("with query_rope, the head size", width, (128, 512))
+        call.documented("the head size of query_rope", call.caches[2].width, (64,))
+    call.documented("the head size", width, range(1, 513))
+    call.documented(call.names.heads, call.heads, range(1, 257))
+    if call.block_table is not None:
+        call.documented("block_size", call.block_size, range(16, 1025, 16))
+
+
+def _check_totals(call: Call, tokens: int) -> None:
+    total = next((end for end in reversed(getattr(call, call.names.query_lengths)) if end), 0)
+    if not call.is_nested and total != tokens:
+        said = f"When layout is TND, queryT({tokens}) must be equal to the last element of actualSequenceLengthQ"
+        problem = f"{said}({total}): {call.names.query_lengths} must be running totals"
+        call.require(total < tokens, problem, NO_TILING)
+        call.require_on_card(False, problem, NO_TILING)
+
+
 def _check_caches(call: Call, kv_heads: int, batch: int, rows: int, width: int) -> None:
     layout = call.layouts[0]
     if call.block_table is not None:
-        call.expect("block_table", (torch.int32,), ranks=(2,))
+        call.expect_index("block_table", torch.int32, ranks=(2,))
         call.require(len(call.block_table) >= call.sequences, "block_table must have a row for each sequence")
         call.needs(call.names.key_lengths, when="with block_table")
         call.forbids("query_padding_size", "kv_padding_size", "key_shared_prefix", when="with block_table")
+    elif call.value.dim() != call.query.dim():
+        call.fail("when Page Attention not enabled, value'dim should equal to query's dim!")
     if call.key.is_floating_point():
         factors = (name.format(owner) for owner in ("key", "value") for name in call.names.factors[:2])
         call.forbids(*JOINT_FACTORS[:2], *factors, when="unless key is quantised")

@@ -17,6 +17,8 @@ def _plan(call: Call) -> list[Out | None]:
     call.expect("local_out", FLOATS, ranks=(2,))
     call.expect_like("local_out", first)
     call.expect("lse", (torch.float32,), first.shape[:1])
+    call.documented("the number of parts", len(call.lse), range(1, 17))
+    call.documented("the head size", first.shape[1], range(8, 513, 8))
     return [like(first), like(call.lse[0]) if call.update_type else None]
 
 

@@ -15,7 +15,7 @@ from drynpu.ops.attention import masks
 from drynpu.ops.attention.core import HIDDEN, Attention, Dropout, Gradients
 from drynpu.ops.attention.layouts import as_bnsd, measure, shape_in, spans
 from drynpu.ops.attention.masks import Sparse, Window
-from drynpu.ops.call import FLOATS, INDICES, Call, Out, like
+from drynpu.ops.call import FLOATS, INDICES, INNER_ERROR, Call, Out, broadcasts, either, like
 from drynpu.ops.registry import Backward, operator
 
 _COPIES = 8  # the card repeats each softmax statistic to fill 32 bytes
@@ -45,10 +45,18 @@ def _check(call: Call) -> tuple[Out, Out]:
         call.fail(f"The input_layout should be BSH/SBH/BNSD/BSND/TND(case-insensitive), but got {layout}")
     call.require(call.head_num > 0, f"head_num must > 0, but got {call.head_num}")
     call.require(0 < call.keep_prob <= 1, f"The keep_prob value must be in range of (0, 1], but got {call.keep_prob}")
-    call.one_of("sparse_mode", (0, 1, 2, 3, 4, 6, 7, 8) if layout == "TND" else range(7))
-    call.one_of("softmax_layout", ("", "TND") if layout == "TND" else ("",))
+    modes, span = ((0, 1, 2, 3, 4, 6, 7, 8), "[0,5) or (5,8]") if layout == "TND" else (range(7), "[0,6]")
+    if call.sparse_mode not in modes:
+        said = f"The sparse_mode value must be in range of {span}"
+        call.fail(f"{said}: sparse_mode must be {either(modes)}, but got {call.sparse_mode}")
+    call.require(call.softmax_layout in ("", "TND"), "only supported softmax_layout=TND")
+    if call.softmax_layout and layout != "TND":
+        call.fail("softmax_layout=TND only supported when input_layout_str=TND")
     call.refuse_given("padding_mask")
-    call.expect("query", FLOATS, ranks=(3, 4))
+    for name in ("query", "key", "value"):
+        if (rank := getattr(call, name).dim()) not in (3, 4):
+            call.fail(f"The shapes of the input {name} should be 3 or 4 dimensional, but got {rank}-dimensional")
+    call.expect("query", FLOATS)
     for name in ("key", "value"):
         call.expect(name, (call.query.dtype,), ranks=(call.query.dim(),))
 
@@ -61,7 +69,9 @@ def _check(call: Call) -> tuple[Out, Out]:
     value_width = measure(call, "value", layout, kv_heads, "key's")[3]
     call.expect("key", FLOATS, shape_in(layout, batch, kv_heads, keys, width))
     call.expect("value", FLOATS, shape_in(layout, batch, kv_heads, keys, value_width))
-    call.require(value_width <= width, "the head size of value must not exceed that of key")
+    call.require_on_card(value_width <= width, "the head size of value must not exceed that of key")
+    call.documented("the head size", width, range(1, 769))
+    call.documented("head_num", heads, range(1, 257))
     call.expect("sink", (torch.float32,), [heads])
     call.sizes = sizes = _Sizes(batch, heads, kv_heads, rows, keys)
     if layout == "TND":
@@ -79,8 +89,17 @@ def _check_mask(call: Call, *full_shapes: tuple[int, ...], ranks: tuple[int, ...
     shapes = (
         full_shapes if call.sparse_mode in masks.FULL_MASK_MODES else masks.compressed_shapes(call.sparse_mode)[::2]
     )
-    call.expect("atten_mask", (torch.bool, torch.uint8), *shapes)
-    call.expect("atten_mask", (torch.bool, torch.uint8), ranks=ranks)
+    call.expect("atten_mask", (torch.bool, torch.uint8))
+    if (mask := call.atten_mask) is None:
+        return
+    if mask.dim() in ranks and (not shapes or any(mask.dim() == len(each) and mask.shape == each for each in shapes)):
+        return
+    problem = f"get unsupported atten_mask shape {list(mask.shape)}: it must be {either(shapes) if shapes else '2-D'}"
+    # A mask that torch would broadcast has a meaning.
+    is_full = full_shapes and call.sparse_mode in masks.FULL_MASK_MODES
+    call.require(is_full and mask.dim() != 3 and broadcasts(mask.shape, shapes[0]), problem, INNER_ERROR)
+    call.require_on_card(False, problem, INNER_ERROR)
+    call.atten_mask = mask.expand(shapes[0])
 
 
 def _check_batched(call: Call, sizes: _Sizes) -> None:
@@ -158,7 +177,7 @@ def _full_mask(call: Call, part: _Part) -> Tensor | None:
     if mask is None or call.sparse_mode not in masks.FULL_MASK_MODES:
         return None
     if mask.shape[-2] < part.shape[0] or mask.shape[-1] < part.shape[1]:
-        call.fail(f"unsupported atten_mask shape {list(mask.shape)}: a sequence needs {list(part.shape)}")
+        call.fail(f"get unsupported atten_mask shape {list(mask.shape)}: a sequence needs {list(part.shape)}")
     return mask if mask.dim() == 4 else mask[None, None]
 
 
@@ -256,6 +275,8 @@ def _draws_its_state(call: Call) -> bool:
 def _plan(call: Call) -> list[Any]:
     tensors = _plan_tensors(call)
     call.expect("dropout_mask", (torch.uint8,), ranks=(1,))
+    is_seeded = call.keep_prob < 1 and call.dropout_mask is None and call.seed != 0
+    call.differs(is_seeded, "seed and offset are replaced by the generator's, unless dropout_mask is given")
     state = (_UNKNOWN, _UNKNOWN) if _draws_its_state(call) else (call.seed, call.offset)
     return [*tensors, *state, _score_count(call, _parts(call))]
 
