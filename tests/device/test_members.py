@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_npu
-from drynpu.npu import memory
+from drynpu.state import allocator_config
 from torch_npu.utils import FlopsCounter, flops_count
 
 
@@ -101,7 +101,7 @@ def test_a_stream_is_set_through_the_extension_module():
 
 
 def test_an_observer_hears_of_a_request_that_does_not_fit(monkeypatch):
-    monkeypatch.setattr(memory, "_observers", [])
+    monkeypatch.setattr(allocator_config, "out_of_memory_observers", [])
     heard, total = [], torch.npu.mem_get_info()[1]
     torch_npu._C._npu_attach_out_of_memory_observer(lambda *figures: heard.append(figures))
     torch.empty(8, device="npu")
