@@ -12,7 +12,6 @@ DRAWS = [
     lambda: torch.randperm(64, device="npu"),
     lambda: torch.ones(64).npu().multinomial(32),
     lambda: F.dropout(torch.ones(64).npu()),
-    lambda: torch.poisson(torch.full((64,), 9.0).npu()),
     lambda: F.scaled_dot_product_attention(*[torch.eye(8).npu()[None, None]] * 3, dropout_p=0.5),
 ]
 
@@ -77,3 +76,14 @@ def test_dropout_under_activation_checkpointing(reentrant):
 
     plain = gradient(lambda function, inputs: function(inputs))
     assert_same(gradient(lambda *args: checkpoint(*args, use_reentrant=reentrant)), plain.cpu(), rtol=0, atol=0)
+
+
+def test_a_host_fallback_draws_from_the_hosts_generator():
+    rates = torch.full((64,), 5.0)
+    seeded = [torch.Generator().manual_seed(1) for _ in range(2)]
+    assert torch.equal(torch.poisson(rates.npu(), seeded[0]).cpu(), torch.poisson(rates, seeded[1]))
+    before = torch.npu.get_rng_state(), torch.get_rng_state()
+    assert torch.poisson(rates.npu()).is_npu
+    assert torch.equal(before[0], torch.npu.get_rng_state()) and not torch.equal(before[1], torch.get_rng_state())
+    with pytest.raises(RuntimeError, match="Expected a 'cpu' device type for generator"):
+        torch.poisson(rates.npu(), torch.Generator("npu"))

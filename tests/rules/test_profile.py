@@ -35,7 +35,7 @@ LIMITS = {
     if row.effect in RULES and row.operator in DEFINED
 }
 EXAMPLES = {each.test.__name__: each for predicates in PREDICATES.values() for each in predicates}
-KINDS = {"whole", "autocast", "convert", "placement", "other-chip"}
+KINDS = {"whole", "autocast", "convert", "placement", "other-chip", "layout"}
 
 
 def faults_of(row):

@@ -10,6 +10,7 @@ import difflib
 import re
 from collections.abc import Collection, Iterable
 
+from drynpu.ascend.adapter_rules import ADAPTER_RULES
 from drynpu.ascend.graph_rules import GRAPH_RULES
 from drynpu.ascend.hccl_rules import HCCL_RULES
 from drynpu.ascend.porting import PORTING_RULES
@@ -163,7 +164,7 @@ _RULES = (
         "Cannot re-initialize NPU in forked subprocess.",
     ),
 )  # fmt: skip
-RULES = {rule.name: rule for rule in (*_RULES, *GRAPH_RULES, *HCCL_RULES, *PORTING_RULES)}
+RULES = {rule.name: rule for rule in (*_RULES, *ADAPTER_RULES, *GRAPH_RULES, *HCCL_RULES, *PORTING_RULES)}
 
 
 def known_rule_names(texts: Iterable[str], known: Collection[str]) -> frozenset[str]:

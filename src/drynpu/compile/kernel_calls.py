@@ -49,6 +49,26 @@ def eager_calls(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> tuple[list
     return _rehearse(op, _Arguments(tree_map(_describe, (args, kwargs))), torch.is_grad_enabled())
 
 
+def composite_orders(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[list[int] | None]:
+    """`order_of` each result, as the device's steps for a composite leave it. Nothing where that is not known."""
+    key = _kernels_of(op)[1]
+    return _orders(op, key, _Arguments(tree_map(_describe, (args, kwargs)))) if key else []
+
+
+def hint_of(number: Any) -> Any:
+    """Its value in the call that is being traced."""
+    if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return _GUESS if number.node.hint is None else number.node.hint
+    return number
+
+
+def order_of(tensor: Tensor) -> list[int]:
+    """The dimensions that take room, from the outermost in memory."""
+    strides = [hint_of(stride) for stride in tensor.stride()]
+    dims = [dim for dim, size in enumerate(tensor.shape) if hint_of(size) > 1 and strides[dim]]
+    return sorted(dims, key=lambda dim: -strides[dim])
+
+
 @cache
 def _kernels_of(op: OpOverload) -> tuple[bool, Any]:
     """Whether the device has a kernel of its own for `op`, and the key of a kernel that calls other operators."""
@@ -86,12 +106,10 @@ class _Arguments(str):
 
 def _describe(value: Any) -> Any:
     """With the sizes of the call that is being traced, since a composite's C++ would fix symbolic ones."""
-    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-        return _GUESS if value.node.hint is None else value.node.hint
     if isinstance(value, Tensor) and value.layout == torch.strided:
-        sizes, strides = (tuple(map(_describe, numbers)) for numbers in (value.shape, value.stride()))
+        sizes, strides = (tuple(map(hint_of, numbers)) for numbers in (value.shape, value.stride()))
         return _Layout(sizes, strides, value.dtype, value.device, value.requires_grad)
-    return None if isinstance(value, Tensor) else value
+    return None if isinstance(value, Tensor) else hint_of(value)
 
 
 class _Listing(TorchDispatchMode):
@@ -131,6 +149,15 @@ def _expand(op: OpOverload, key: Any, arguments: _Arguments, in_kernel: bool) ->
     return listing.calls
 
 
+@lru_cache(maxsize=4096)
+def _orders(op: OpOverload, key: Any, arguments: _Arguments) -> list[list[int] | None]:
+    with _apart_from_the_trace(grad_enabled=False):
+        args, kwargs = tree_map_only(_Layout, _Layout.tensor, arguments.described)
+        results = [leaf for leaf in tree_leaves(op._op_dk(key, *args, **kwargs)) if isinstance(leaf, Tensor)]
+        return [order_of(x) if x.layout == torch.strided and _is_dense(x) else None for x in results]
+    return []
+
+
 @lru_cache(maxsize=1024)
 def _rehearse(op: OpOverload, arguments: _Arguments, grad_enabled: bool) -> tuple[list[KernelCall], list[KernelCall]]:
     forward, backward = _Listing(in_kernel=False), _Listing(in_kernel=False)
@@ -143,6 +170,11 @@ def _rehearse(op: OpOverload, arguments: _Arguments, grad_enabled: bool) -> tupl
             with backward:
                 torch.autograd.grad(outputs, differentiable((args, kwargs)), gradients, allow_unused=True)
     return forward.calls, backward.calls
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    order = order_of(tensor)
+    return tensor.permute([*order, *(dim for dim in range(tensor.dim()) if dim not in order)]).is_contiguous()
 
 
 def differentiable(tree: Any) -> list[Tensor]:

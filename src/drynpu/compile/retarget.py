@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map, tree_map_only
 
 from drynpu import compat
-from drynpu.compile import lines, opaque, verdicts
+from drynpu.compile import layouts, lines, opaque, verdicts
 from drynpu.compile.opaque import HOST, card_of, tensors_in
 from drynpu.core.aliases import on_card, on_host
 from drynpu.determinism import scope
@@ -31,6 +31,7 @@ _MATRIX_WORK = (Treatment.PRODUCT, Treatment.PRODUCT_PLUS_BIAS, Treatment.CONVOL
 _KEEPING_RANDOM_STATE = ("run_and_save_rng_state", "run_with_rng_state")
 _COMPILED_NAMESPACES = ("aten", "prims", "inductor")
 _CPU = torch.device("cpu")
+_CLONE = torch.ops.aten.clone.default
 
 
 def cards_used(graph: Graph) -> set[int]:
@@ -70,6 +71,9 @@ def retarget(graph_module: GraphModule, level: int) -> tuple[GraphModule, Placem
             _move_call(node, copy, level)
         if "val" in node.meta:
             copy.meta["val"] = tree_map_only(Tensor, as_on_host, node.meta["val"])
+        if _may_lose_its_layout(node):
+            copies[node] = graph.call_function(_CLONE, (copy,), {"memory_format": torch.contiguous_format})
+            copies[node].meta.update(copy.meta, val=as_on_host(node.meta["val"].clone()))
     moved = GraphModule(constants, graph)
     moved.meta.update(graph_module.meta)
     return moved, _placement(graph_module.graph)
@@ -164,6 +168,19 @@ def _stays_on_card(node: Node) -> bool:
         return True
     is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
     return is_random or op.namespace not in _COMPILED_NAMESPACES
+
+
+def _may_lose_its_layout(node: Node) -> bool:
+    """Inductor works strides out again, as for the host. It drops a copy that turns out to change nothing."""
+    source: Any = node.args if node.target is operator.getitem else (node, 0)
+    call, position = source
+    value = _value(node)
+    if not (isinstance(value, Tensor) and card_of(value) != HOST and value.dim() > 1):
+        return False
+    if position >= layouts.contiguous_count(call.target) or call.target._schema.is_mutable or _stays_on_card(call):
+        return False
+    inputs = tensors_in([*map(_value, call.all_input_nodes)])
+    return call.target in torch._inductor.lowering.fallbacks or any(map(layouts.is_permuted, inputs))
 
 
 def _computes_on_host(node: Node) -> bool:

@@ -16,9 +16,10 @@ from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Graph
 from torch.utils._python_dispatch import _detect_infra_mode
+from torch.utils._pytree import tree_map_only
 
 from drynpu import core
-from drynpu.compile import lines, verdicts
+from drynpu.compile import layouts, lines, verdicts
 from drynpu.compile.kernel_calls import differentiable, eager_calls, kernel_calls
 from drynpu.compile.opaque import NAMESPACE, tensors_in, twin_of
 from drynpu.core.kernel_scope import one_kernel
@@ -50,6 +51,12 @@ def functionalize(mode: Any, dispatch: Callable[[], Any], op: Any, args: Any, kw
     if verdicts.is_compiling() and is_core_composite(op) and _is_on_card(args, kwargs):
         with mode:
             return composite(op, torch._C.DispatchKey.PrivateUse1, *args, **kwargs)
+    if verdicts.is_compiling() and layouts.cannot_view(op, args):  # which Dynamo has let pass
+        with mode:
+            return layouts.view_of_a_copy(*args)
+    if written := layouts.would_rearrange(op, args, kwargs):
+        with mode:
+            return _write_through_copies(written, op, args, kwargs)
     if not verdicts.is_tracing():
         return dispatch()
     # Subclasses come back as their parts, and plain tensors are functionalization's own work.
@@ -75,7 +82,7 @@ def trace(mode: Any, decompose: Callable[[], Any], op: Any, args: Any, kwargs: d
     if extra := _twins_arguments(mode.tracer.graph, op, args, kwargs, is_tracing):
         with mode:
             return twin_of(op, args)(*args, **(kwargs | extra))
-    return _as_judged(decompose)
+    return layouts.decomposed(mode, _as_judged(decompose), op, args, kwargs)
 
 
 def is_core_composite(op: Any) -> bool:
@@ -124,6 +131,17 @@ def by_another_formula(op: OpOverload, formula: Callable[..., Any], /, *args: An
     if backward and (outputs := differentiable(results)):
         outputs[0].register_hook(judge_backward)
     return results
+
+
+def _write_through_copies(written: list[Tensor], op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A functional `copy_` keeps its target's strides."""
+    with verdicts.muted():
+        copies = {id(tensor): tensor.clone(memory_format=torch.contiguous_format) for tensor in written}
+    args, kwargs = tree_map_only(Tensor, lambda tensor: copies.get(id(tensor), tensor), (args, kwargs))
+    results = op(*args, **kwargs)
+    with verdicts.muted():
+        originals = {id(copies[id(tensor)]): tensor.copy_(copies[id(tensor)]) for tensor in written}
+    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), results)
 
 
 def _as_judged(run: Callable[[], Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from multiprocessing import reduction
 from types import ModuleType
 from typing import Any
@@ -40,6 +41,7 @@ def apply(npu_module: ModuleType) -> None:
     _allow_old_names_with_the_new()
     _describe_storages_in_checkpoints()
     _run_backward_on_the_calling_thread()
+    _lay_out_fake_results()
     _keep_rules_out_of_torchs_own_steps()
     share_between_processes()
     _exchange_through_dlpack()
@@ -89,6 +91,18 @@ def _describe_storages_in_checkpoints() -> None:
         return {**torchs_own(tensor), **checkpoints.describe_storage(tensor)}
 
     torch._utils.get_tensor_metadata = get_tensor_metadata
+
+
+def _lay_out_fake_results() -> None:
+    """Fake kernels give the CPU's strides on any device."""
+    dispatch = torch._subclasses.FakeTensorMode.dispatch
+
+    def dispatch_as_on_card(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from drynpu.compile import layouts
+
+        return layouts.fake_call(mode, partial(dispatch, mode, op, types, args, kwargs), op, args, kwargs or {})
+
+    torch._subclasses.FakeTensorMode.dispatch = dispatch_as_on_card  # type: ignore[method-assign, assignment]
 
 
 def _keep_rules_out_of_torchs_own_steps() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import sys
+from functools import cache
 from typing import Any
 
 import torch
@@ -35,6 +36,14 @@ def connect() -> None:
     atexit.register(core.native.forget_verdicts)  # before Python unmaps their counters
 
 
+@cache
+def layouts() -> dict[str, str]:
+    """How the card lays out each operator's results, unless the run allows the CPU's strides."""
+    choices = {} if enforce.is_allowed("contiguous-result") else core.profile().of_kind("layout")
+    is_off = enforce.is_allowed("channels-last")
+    return {name: choice for name, choice in choices.items() if not (is_off and choice == "no-channels-last")}
+
+
 def install(profile: Profile) -> None:
     defined = set(torch._C._dispatch_get_all_op_names())  # a row may be for another release of torch
     for operator in sorted({*profile.rows, *PREDICATES}):
@@ -44,6 +53,8 @@ def install(profile: Profile) -> None:
         rows, predicates = profile.rows.get(operator, ()), PREDICATES.get(operator, ())
         for row in (*rows, *(predicate.row for predicate in predicates)):
             kind, _, choice = row.effect.partition(":")
+            if kind == "layout" and operator not in layouts():
+                continue
             if kind in RULES:
                 core.native.watch(overload, row.argument, row.dtypes, row.max_rank, bool(predicates))
             if kind == "autocast":
@@ -52,7 +63,7 @@ def install(profile: Profile) -> None:
                 core.native.choose(overload, kind if row.argument == ANY else f"{kind} {row.argument}", choice or "yes")
         is_whole = any(row.effect == "whole" for row in rows)
         is_judged = operator != ANY and (predicates or any(row.effect in RULES for row in rows))
-        if (is_whole or is_judged) and core.native.add_gate(overload) and not is_whole:
+        if (is_whole or is_judged or operator in layouts()) and core.native.add_gate(overload) and not is_whole:
             GATED.add(overload)
     core.native.forget_verdicts()
 

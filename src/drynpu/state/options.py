@@ -7,7 +7,7 @@ import warnings
 from enum import IntEnum
 from typing import Any
 
-from drynpu import missing
+from drynpu import core, missing
 from drynpu.state.lifecycle import _lazy_init
 
 _CHOICES = {
@@ -140,6 +140,7 @@ def get_mm_bmm_format_nd() -> bool:
 
 def use_compatible_impl(is_enable: bool) -> None:
     _values[_COMPATIBLE] = "1" if is_enable else "0"
+    core.native.forget_verdicts()  # a few depend on it
 
 
 def are_compatible_impl_enabled() -> bool:

@@ -5,6 +5,7 @@
 #include "dispatch/boxed_kernel.h"
 #include "dispatch/gates.h"
 #include "dispatch/kernel_scope.h"
+#include "dispatch/primitives.h"
 #include "dispatch/registration.h"
 #include "dispatch/widening.h"
 #include "memory/allocator.h"
@@ -61,6 +62,7 @@ TORCH_LIBRARY_FRAGMENT(drynpu, library) {
   library.def("add_gate", add_gate);
   library.def("register_autocast", register_autocast);
   library.def("widen", [](Text dtype) { set_widened(dtype == "fp16" ? at::kHalf : at::kBFloat16); });
+  library.def("fill_new_memory", [](bool is_on) { primitives::fill_was_asked_for = is_on; });
   library.def("use_substitutes", [](int64_t level, int64_t find) {
     use_substitutes(reinterpret_cast<LevelFunction>(level), reinterpret_cast<FindSubstitute>(find));
   });

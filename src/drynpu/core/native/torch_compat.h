@@ -37,6 +37,10 @@ TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
 TORCH_API Tensor cached_cast(at::ScalarType to_type, const Tensor& arg, c10::DeviceType device_type);
 } // namespace at::autocast
 
+namespace at::native {
+TORCH_API TensorImpl* resize_impl_cpu_(TensorImpl* self, IntArrayRef size, OptionalIntArrayRef stride, bool resize_storage = true);
+} // namespace at::native
+
 namespace torch::utils {
 TORCH_API void device_lazy_init(at::DeviceType device_type);
 TORCH_API void set_requires_device_init(at::DeviceType device_type, bool value);

@@ -110,12 +110,22 @@ void run(const OperatorInfo& info, c10::DispatchKeySet host_key, c10::Stack& sta
     }
   }
   call.check_devices();
-  if (generator) {
+  if (generator && info.runs_on_host) { // the card hands the argument to the host's kernel as it is
+    if (!generator->isNone() && generator->toGenerator().device().type() == kNpu) {
+      refuse("host-fallback-generator", info.name);
+      *generator = draw_host_generator(generator->toGenerator());
+    }
+  } else if (generator) {
     *generator = draw_host_generator(generator->isNone() ? default_generator(call.card()) : generator->toGenerator());
   }
   compute(info, host_key, call.dtypes(), stack);
+  const std::span<c10::IValue> results(stack.end() - info.result_count, stack.end());
+  if (info.layout != Layout::kTorchs) {
+    lay_out(info.op.schema(), info.layout, results, info.follows_inputs && call.has_rearranged());
+    call.make_resized_contiguous();
+  }
   call.write_back();
-  for (c10::IValue& result : std::span(stack.end() - info.result_count, stack.end())) {
+  for (c10::IValue& result : results) {
     take_result(call, result);
   }
 }
@@ -149,7 +159,9 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
       matrix_work(matrix_work_of(op.schema())),
       prefilter(Prefilter::of(op.operator_name())),
       runs_on_host(!op.schema().name().starts_with("aten::") || choice_for(op.operator_name(), "host-fallback") != ""),
-      conversion(conversion_named(choice_for(op.operator_name(), "convert"))) {
+      conversion(conversion_named(choice_for(op.operator_name(), "convert"))),
+      layout(layout_of(op.operator_name())),
+      follows_inputs(op.hasTag(at::Tag::pointwise) || matrix_work == MatrixWork::kAttention) {
   const c10::FunctionSchema& schema = op.schema();
   for (size_t position = 0; position < argument_count; ++position) {
     const c10::Argument& argument = schema.arguments()[position];

@@ -7,6 +7,7 @@
 
 #include "dispatch/conversion.h"
 #include "dispatch/host_call.h"
+#include "dispatch/layout.h"
 #include "dispatch/prefilter.h"
 #include "dispatch/widening.h"
 
@@ -41,6 +42,8 @@ struct OperatorInfo {
   const Prefilter& prefilter;
   bool runs_on_host; // as the card does with an operator for which it has no kernel
   Conversion conversion;
+  Layout layout;
+  bool follows_inputs; // the CPU gives its result their layout
   std::vector<Argument> arguments;
 
  private:

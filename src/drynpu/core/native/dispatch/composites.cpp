@@ -1,4 +1,5 @@
 // Composites that the card computes in a way of its own. Like gates, they stand above autograd as well.
+#include <ATen/Context.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/linear_native.h>
@@ -49,8 +50,18 @@ int64_t choose_attention(
     const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, const std::optional<at::Tensor>& mask,
     double dropout, bool causal, std::optional<double> scale, bool grouped) {
   constexpr int64_t kMath = 0;
-  return attention_takes_math_path ? kMath
-                                   : at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, causal, scale, grouped);
+  if (attention_takes_math_path) {
+    return kMath;
+  }
+  // `sdpa_kernel` means nothing to the card.
+  at::Context& context = at::globalContext();
+  const bool had_flash = context.userEnabledFlashSDP(), had_math = context.userEnabledMathSDP();
+  const auto enable = [&](bool flash, bool math) {
+    had_flash && had_math ? void() : (context.setSDPUseFlash(flash), context.setSDPUseMath(math));
+  };
+  enable(true, true);
+  const auto restore = c10::make_scope_exit([&] { enable(had_flash, had_math); });
+  return at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, causal, scale, grouped);
 }
 
 at::Tensor attend(
@@ -59,11 +70,14 @@ at::Tensor attend(
   const Verdict verdict = Prefilter::of<at::_ops::scaled_dot_product_attention>().check_unboxed(
       query, key, value, mask, dropout, causal, scale, grouped);
   const auto run = [&] { return at::native::scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale, grouped); };
-  if (verdict.has("sdpa-math-path")) {
+  if (verdict.has("sdpa-math-path") && !verdict.was_refused) {
     attention_takes_math_path = true;
     const auto reset = c10::make_scope_exit([] { attention_takes_math_path = false; });
     return run();
   }
+  // The fused kernel shares a key's head among the query's, asked or not.
+  const bool has_heads = query.dim() == 4 && key.dim() == 4 && !query.is_nested();
+  grouped |= has_heads && key.sym_size(1) > 1 && query.sym_size(1) > key.sym_size(1);
   // The card needs room for little but the result, even where the CPU, as with dropout, builds the scores.
   return as_one_kernel(query, run);
 }

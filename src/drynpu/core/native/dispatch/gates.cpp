@@ -8,6 +8,7 @@
 #include <torch/library.h>
 
 #include "dispatch/kernel_scope.h"
+#include "dispatch/layout.h"
 #include "dispatch/prefilter.h"
 #include "profile.h"
 
@@ -20,15 +21,20 @@ constexpr c10::DispatchKeySet kComposite(c10::DispatchKey::CPU);
 // The steps of a call that was refused are not refused a second time.
 class Gate final : public c10::OperatorKernel {
  public:
-  explicit Gate(const c10::OperatorName& name) : prefilter_(Prefilter::of(name)), is_whole_(choice_for(name, "whole") != "") {}
+  explicit Gate(const c10::OperatorName& name)
+      : prefilter_(Prefilter::of(name)), is_whole_(choice_for(name, "whole") != ""), layout_(layout_of(name)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, c10::Stack* stack) {
     const std::span<const c10::IValue> arguments(stack->end() - op.schema().arguments().size(), stack->end());
+    const auto steps = [&] {
+      op.redispatchBoxed(kComposite, stack);
+      lay_out(op.schema(), layout_, {stack->end() - op.schema().returns().size(), stack->end()}, false);
+    };
     if (!prefilter_.check(arguments).was_refused && !is_whole_) {
-      return op.redispatchBoxed(kComposite, stack);
+      return steps();
     }
     KernelScope scope(arguments[0].isTensor() ? arguments[0].toTensor() : at::Tensor());
-    op.redispatchBoxed(kComposite, stack);
+    steps();
     std::vector<at::Tensor> results;
     for (const c10::IValue& value : torch::jit::last(*stack, op.schema().returns().size())) {
       value.visit([&](const c10::IValue& item) { return item.isTensor() && (results.push_back(item.toTensor()), true); });
@@ -39,7 +45,16 @@ class Gate final : public c10::OperatorKernel {
  private:
   const Prefilter& prefilter_;
   const bool is_whole_;
+  const Layout layout_;
 };
+
+template <class Value>
+const Value& without_channels_last(const Value& value) {
+  return value;
+}
+std::optional<at::MemoryFormat> without_channels_last(std::optional<at::MemoryFormat> format) {
+  return format && format != at::MemoryFormat::Preserve ? at::MemoryFormat::Contiguous : format;
+}
 
 // The same without the boxing, for the composites that models call most.
 template <class Op, class Signature = typename Op::schema>
@@ -49,7 +64,12 @@ template <class Op, class... Rest>
 struct UnboxedGate<Op, at::Tensor(const at::Tensor&, Rest...)> {
   static at::Tensor run(const at::Tensor& self, Rest... rest) {
     static const bool is_whole = choice_for({Op::name, Op::overload_name}, "whole") != "";
-    const auto steps = [&] { return Op::redispatch(kComposite, self, rest...); };
+    static const bool ignores_format = layout_of({Op::name, Op::overload_name}) == Layout::kNoChannelsLast;
+    const bool is_a_step = ignores_format && in_kernel(); // of a `contiguous` that was refused, and goes ahead
+    const auto steps = [&] {
+      return ignores_format && !is_a_step ? Op::redispatch(kComposite, self, without_channels_last(rest)...)
+                                          : Op::redispatch(kComposite, self, rest...);
+    };
     return Prefilter::of<Op>().check_unboxed(self, rest...).was_refused || is_whole ? as_one_kernel(self, steps) : steps();
   }
 };

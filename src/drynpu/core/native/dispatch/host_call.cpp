@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "dispatch/layout.h"
 #include "dispatch/verdicts.h"
 #include "memory/host_memory.h"
 
@@ -261,6 +262,7 @@ const at::Tensor& HostCall::lend_dense(const at::Tensor& tensor, const Parameter
       source_storage && !source->is_nested(), operator_name_, " is not supported on the NPU for a tensor of type ",
       tensor.toString());
   check_memory(*source, parameter);
+  has_rearranged_ |= is_rearranged(tensor);
 
   // Kernels find overlap by comparing tensors and storages, so aliases share exactly as their sources do.
   Loan* storage_owner = nullptr;
@@ -300,6 +302,18 @@ const at::Tensor& HostCall::lend_sparse(const at::Tensor& tensor, const Paramete
   loan.sparse_alias = at::detail::make_tensor<at::SparseTensorImpl>(DispatchKeySet(DispatchKey::SparseCPU), tensor.dtype());
   fill_sparse(loan.sparse_alias, tensor, indices, values);
   return loan.sparse_alias;
+}
+
+void HostCall::make_resized_contiguous() {
+  for (size_t index = first_loan_; writes_ && index < loans_.used; ++index) {
+    const Loan& loan = *loans_.all[index];
+    if (loan.written && loan.source_storage && loan.alias.sizes() != loan.source->sizes() && !loan.alias.is_contiguous()) {
+      const at::Tensor values = loan.alias.contiguous();
+      loan.impl().set_sizes_contiguous(values.sizes());
+      loan.alias.copy_(values);
+      mark_rearranged(loan.source_tensor());
+    }
+  }
 }
 
 void HostCall::write_back() {

@@ -46,10 +46,16 @@ class HostCall {
   uint64_t dtypes() const {
     return dtypes_;
   }
+  // Whether one of them is marked, as `layout.h` explains.
+  bool has_rearranged() const {
+    return has_rearranged_;
+  }
   c10::DeviceIndex card() const {
     return card_;
   }
 
+  // For an `out` that the kernel has resized. Call it before write_back().
+  void make_resized_contiguous();
   // Gives written arguments the shape and storage that the kernel left on their aliases.
   void write_back();
   // The card tensor for one of the kernel's results. Call it after write_back().
@@ -70,6 +76,7 @@ class HostCall {
   const char* operator_name_;
   c10::DeviceIndex card_ = -1;
   bool writes_ = false;
+  bool has_rearranged_ = false;
   bool writes_to_host_ = false; // and so may read from there too
   uint64_t dtypes_ = 0;
   const char* stranger_name_ = nullptr; // the first argument that is on no card and has to be

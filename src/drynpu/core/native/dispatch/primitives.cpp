@@ -2,11 +2,14 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/copy_native.h>
+#include <ATen/ops/resize_native.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "dispatch/host_call.h"
+#include "dispatch/layout.h"
 #include "dispatch/prefilter.h"
 #include "streams/waits.h"
+#include "torch_compat.h"
 
 namespace drynpu::primitives {
 namespace {
@@ -28,20 +31,42 @@ class OnCard {
   const c10::DeviceIndex previous_ = current_card();
 };
 
+bool fills() {
+  const at::Context& context = at::globalContext();
+  return fill_was_asked_for && context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory();
+}
+
+// With the value that the CPU's `empty` then holds.
+at::Tensor filled(at::Tensor tensor) {
+  if (fills()) {
+    const at::Tensor host = host_alias(tensor);
+    host.as_strided({static_cast<int64_t>(host.storage().nbytes() / host.itemsize())}, {1}).copy_(host.new_empty({}));
+  }
+  return tensor;
+}
+
 } // namespace
 
 at::Tensor empty(
     c10::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
     std::optional<at::Device> device, std::optional<bool> pin_memory, std::optional<at::MemoryFormat> memory_format) {
   const OnCard on_card(device, pin_memory);
-  return at::detail::empty_generic(size, card_allocator(), kCardKeys, c10::dtype_or_default(dtype), memory_format);
+  return filled(at::detail::empty_generic(size, card_allocator(), kCardKeys, c10::dtype_or_default(dtype), memory_format));
 }
 
 at::Tensor empty_strided(
     c10::IntArrayRef size, c10::IntArrayRef stride, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
     std::optional<at::Device> device, std::optional<bool> pin_memory) {
   const OnCard on_card(device, pin_memory);
-  return at::detail::empty_strided_generic(size, stride, card_allocator(), kCardKeys, c10::dtype_or_default(dtype));
+  return filled(at::detail::empty_strided_generic(size, stride, card_allocator(), kCardKeys, c10::dtype_or_default(dtype)));
+}
+
+const at::Tensor& resize_(const at::Tensor& self, c10::IntArrayRef size, std::optional<at::MemoryFormat> memory_format) {
+  const OnCard on_card(self.device(), false);
+  if (!fills()) { // torch's fills what it has to add
+    at::native::resize_impl_cpu_(self.unsafeGetTensorImpl(), size, std::nullopt);
+  }
+  return at::native::resize_(self, size, memory_format);
 }
 
 at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool non_blocking) {
@@ -51,6 +76,9 @@ at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool non_blocking)
   HostCall call("aten::copy_");
   const at::Tensor& target = call.lend(self, {.name = "self", .written = true, .placement = Placement::kAnywhere});
   at::native::copy_(const_cast<at::Tensor&>(target), call.lend(source, {.name = "src", .placement = Placement::kAnywhere}));
+  if (self.is_privateuseone() && is_rearranged(source) && self.strides() == source.strides()) { // a clone, or a conversion
+    mark_rearranged(self);
+  }
   return self;
 }
 

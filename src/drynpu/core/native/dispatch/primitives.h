@@ -5,12 +5,16 @@
 
 namespace drynpu::primitives {
 
+// The card fills new memory only once `fill_uninitialized_memory` has been set, though torch's default is true.
+inline bool fill_was_asked_for = false;
+
 at::Tensor empty(
     c10::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout,
     std::optional<at::Device> device, std::optional<bool> pin_memory, std::optional<at::MemoryFormat> memory_format);
 at::Tensor empty_strided(
     c10::IntArrayRef size, c10::IntArrayRef stride, std::optional<at::ScalarType> dtype,
     std::optional<at::Layout> layout, std::optional<at::Device> device, std::optional<bool> pin_memory);
+const at::Tensor& resize_(const at::Tensor& self, c10::IntArrayRef size, std::optional<at::MemoryFormat> memory_format);
 at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool non_blocking);
 at::Tensor& set_empty_(at::Tensor& self);
 at::Tensor lazy_clone(const at::Tensor& self);

@@ -23,12 +23,12 @@
 #include <ATen/ops/native_dropout_ops.h>
 #include <ATen/ops/neg_ops.h>
 #include <ATen/ops/pow_ops.h>
+#include <ATen/ops/resize_ops.h>
 #include <ATen/ops/rsqrt_ops.h>
 #include <ATen/ops/silu_ops.h>
 #include <ATen/ops/sqrt_ops.h>
 #include <ATen/ops/sub_ops.h>
 #include <ATen/ops/sum_ops.h>
-#include <ATen/ops/view_native.h>
 #include <ATen/ops/view_ops.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
@@ -48,7 +48,7 @@ constexpr std::string_view kPrefix = "aten::";
 
 // CPU kernels that only touch metadata, or allocate through the tensor's own allocator.
 constexpr const char* kDeviceGeneric[] = {
-    "unfold", "view_as_real", "view_as_complex", "resize_", "is_set_to", "_efficientzerotensor",
+    "unfold", "view_as_real", "view_as_complex", "is_set_to", "_efficientzerotensor",
     "set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"};
 constexpr const char* kSparseDeviceGeneric[] = {
     "_sparse_coo_tensor_with_dims", "_sparse_coo_tensor_with_dims_and_tensors", "empty.memory_format", "empty_like",
@@ -122,11 +122,12 @@ void register_dense() {
   table.add_checked<ops::empty_memory_format, primitives::empty>();
   table.add_checked<ops::empty_strided, primitives::empty_strided>();
   table.add_checked<ops::copy_, primitives::copy_>();
+  table.add_checked<ops::resize_, primitives::resize_>();
   table.add("set_", TORCH_FN(primitives::set_empty_));
   table.add("_lazy_clone", TORCH_FN(primitives::lazy_clone));
   table.add("_nested_tensor_from_mask_left_aligned", TORCH_FN(primitives::mask_suits_nesting));
   table.add("record_stream", TORCH_FN(primitives::record_stream));
-  table.add_checked<ops::view, at::native::view>();
+  table.add_checked<ops::view, view>();
   table.add("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
   table.add("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
   // It takes no generator, so on aliases it would draw from the host's.

@@ -2,10 +2,42 @@
 // Boxing takes a reference to each tensor, for which torch may have to take Python's lock.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/add_ops.h>
+#include <ATen/ops/mul_ops.h>
+#include <ATen/ops/neg_ops.h>
+#include <ATen/ops/result_type_native.h>
+#include <ATen/ops/sub_ops.h>
+
 #include "dispatch/boxed_kernel.h"
 #include "streams/waits.h"
 
 namespace drynpu {
+
+// These compute straight into a contiguous result, which saves a copy. A rotary embedding is made of them.
+template <class Op>
+struct OutForm : std::type_identity<void> {};
+template <>
+struct OutForm<at::_ops::add_Tensor> : std::type_identity<at::_ops::add_out> {};
+template <>
+struct OutForm<at::_ops::sub_Tensor> : std::type_identity<at::_ops::sub_out> {};
+template <>
+struct OutForm<at::_ops::mul_Tensor> : std::type_identity<at::_ops::mul_out> {};
+template <>
+struct OutForm<at::_ops::neg> : std::type_identity<at::_ops::neg_out> {};
+
+// Undefined if the CPU's own result would be contiguous.
+inline at::Tensor contiguous_result(const at::Tensor& self, const at::Tensor& other, const at::Scalar& = {}) {
+  if (!is_permuted(self) && !is_permuted(other)) {
+    return {};
+  }
+  at::Tensor result(at::detail::empty_cpu(at::infer_size_dimvector(self.sizes(), other.sizes()), at::native::result_type(self, other)));
+  return mark_rearranged(result), result;
+}
+inline at::Tensor contiguous_result(const at::Tensor& self) {
+  return contiguous_result(self, self);
+}
 
 template <class Op, class Signature = typename Op::schema>
 class UnboxedKernel;
@@ -27,11 +59,14 @@ class UnboxedKernel<Op, Result(Arguments...)> {
     // Braces, because they evaluate in order.
     std::tuple<decltype(lend(call, next, arguments))...> lent{lend(call, next, arguments)...};
     call.check_devices();
-    Result result = std::apply([](auto&... values) -> Result { return Op::redispatch(kHost, values...); }, lent);
+    Result result = std::apply([&](auto&... values) -> Result { return compute(info, values...); }, lent);
     if constexpr (std::is_reference_v<Result>) { // in place
       call.write_back();
       return first;
     } else if constexpr (std::is_same_v<Result, at::Tensor>) {
+      if (info.layout != Layout::kTorchs) {
+        lay_out(result, info.follows_inputs && call.has_rearranged());
+      }
       return call.take(std::move(result));
     } else {
       return result;
@@ -40,6 +75,18 @@ class UnboxedKernel<Op, Result(Arguments...)> {
 
  private:
   static constexpr c10::DispatchKeySet kHost{c10::DispatchKey::CPU};
+
+  template <class... Values>
+  static Result compute(const OperatorInfo& info, Values&... values) {
+    using Out = typename OutForm<Op>::type;
+    if constexpr (!std::is_void_v<Out>) {
+      if (at::Tensor out = info.layout == Layout::kTorchs ? at::Tensor() : contiguous_result(values...); out.defined()) {
+        Out::redispatch(kHost, values..., out);
+        return out;
+      }
+    }
+    return Op::redispatch(kHost, values...);
+  }
 
   template <class First>
   static bool is_plain(const OperatorInfo& info, const First& first) {
