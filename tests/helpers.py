@@ -5,6 +5,7 @@ import textwrap
 from pathlib import Path
 
 from drynpu.cache import cache_folder
+from drynpu.machine.folders import withdraw
 
 ROOT = Path(__file__).parents[1]
 DRYNPU = [sys.executable, "-m", "drynpu"]
@@ -12,6 +13,7 @@ PLAIN_ENVIRONMENT = {
     **{name: value for name, value in os.environ.items() if not name.startswith(("DRYNPU_", "PYTEST_", "PYTHONPATH"))},
     "DRYNPU_CACHE_DIR": str(cache_folder()),
 }
+withdraw(PLAIN_ENVIRONMENT)  # a worker of xdist starts activated
 
 
 def run(*command, env=None, status=0, timeout=600, **options):

@@ -1,4 +1,4 @@
-"""Puts the `torch_npu` overlay on the path, for this process and its children."""
+"""Puts the `torch_npu` overlay and the simulated machine's commands on the path, for this process and its children."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from collections.abc import Iterable
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from drynpu.ascend.profile import Facts
 from drynpu.cache import cache_folder
 from drynpu.errors import DrynpuError, say
 from drynpu.findings.policy import Policy
+from drynpu.machine import folders, usage
 from drynpu.native_build import device_library
 from drynpu.settings import Settings, is_forced
 
@@ -42,6 +44,7 @@ def prepare_environment(settings: Settings, force: bool = False, build: bool = T
     inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
     if str(OVERLAY) not in inherited and (vendor := vendor_package()):
         say(f"shadowing the vendor's torch_npu in {vendor}; the device is simulated")
+    folders.export(Facts().cann_version)
     settings.export()
     os.environ["PYTHONPATH"] = os.pathsep.join([str(OVERLAY), *(path for path in inherited if path != str(OVERLAY))])
     os.environ["DRYNPU_CACHE_DIR"] = str(cache_folder())
@@ -57,6 +60,7 @@ def activate(
         _check_loaded(getattr(loaded, "__file__", None), settings, policy)
     prepare_environment(settings, force)
     policy.export()
+    usage.open_folder()
     sys.path[:] = [str(OVERLAY), *(entry for entry in sys.path if entry != str(OVERLAY))]
     importlib.invalidate_caches()
     if "torch" in sys.modules:

@@ -19,6 +19,7 @@ class Chip:
     cube_cores: int
     vector_cores: int
     l2_cache_mib: int
+    per_board: int = 1  # chips on what npu-smi calls one NPU
 
     @property
     def name(self) -> str:

@@ -19,6 +19,7 @@ from drynpu.errors import BAD_INPUT, DrynpuError
 from drynpu.findings.collection import Collection
 from drynpu.findings.policy import Policy
 from drynpu.findings.reporting import Reporting
+from drynpu.machine import folders
 from drynpu.masking import mask_secrets
 from drynpu.options import OPTIONS, PREFIX_VARIABLE, given_for
 from drynpu.settings import Settings
@@ -61,8 +62,8 @@ def run(is_module: bool, target: tuple[str, ...], **values: Any) -> None:
 def _command_for(name: str, *arguments: str) -> list[str]:
     path = Path(name)
     if path.suffix.lower() != ".py":
-        # Ours come second, for an environment that was not activated.
-        search = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+        # This Python's scripts come last, for an environment that was not activated.
+        search = os.pathsep.join([str(folders.commands()), *os.get_exec_path(), sysconfig.get_path("scripts")])
         if program := shutil.which(name, path=search):
             return [program, *arguments]
     if os.path.isfile(path) or os.path.isfile(path / "__main__.py"):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from drynpu.consistency.workers import Worker
 from drynpu.errors import DrynpuError, say
+from drynpu.machine import folders
 from drynpu.options import variables_of
 
 _START = Path(__file__).with_name("worker") / "start.py"
@@ -64,6 +65,7 @@ class Environment:
         inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         paths = [os.path.abspath(path) for path in inherited if not Path(path, "_drynpu_overlay.py").exists()]
         variables = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        folders.withdraw(variables)
         variables["PYTHONPATH"] = os.pathsep.join(paths)
         if cache := os.environ.get("DRYNPU_CACHE_DIR"):
             variables["DRYNPU_CACHE_DIR"] = os.path.abspath(os.path.expanduser(cache))

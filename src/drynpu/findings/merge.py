@@ -88,7 +88,7 @@ class _Merger:
 
 def _card_use(entry: dict[str, Any], pid: int, words: array[int]) -> CardUse:
     start, width, peak_allocated, peak_reserved = words[:4]
-    spans = (words[index : index + 3] for index in range(4, len(words), 3))
+    spans = (words[index : index + 3] for index in range(4, len(words) - 1, 3))
     timeline: list[list[float]] = [[(start + n * width) / 1e9, *span] for n, span in enumerate(spans) if span[2]]
     return CardUse(
         entry["card"], pid, entry["capacity"], peak_allocated, peak_reserved, timeline or [[start / 1e9, 0, 0, 0]]

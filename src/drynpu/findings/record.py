@@ -25,7 +25,7 @@ from drynpu.findings.locate import NOWHERE, Place, places
 from drynpu.findings.policy import Policy
 
 MAX_FINDINGS = 10_000  # distinct ones in a process; later ones are counted by rule, with no line
-TIMELINE_WORDS = 4 + 3 * 512  # Timeline in the native core
+TIMELINE_WORDS = 4 + 3 * 512 + 1  # Timeline in the native core
 _SPARE_SLOTS = 1000
 _last = threading.local()
 

@@ -97,6 +97,7 @@ void Ledger::set_fraction(double fraction) {
 void Ledger::keep_timeline(Timeline* timeline) {
   std::lock_guard lock(mutex_);
   timeline_ = timeline;
+  count_reserved(false, 0);
 }
 
 Ledger::Block* Ledger::charge(size_t bytes, c10::StreamId stream, bool overdraw) {
@@ -319,7 +320,7 @@ void Ledger::grow_mapping(size_t size) {
       out_of_memory(segment_size(size));
     }
   }
-  adjust(stats_.reserved_bytes, small, shortfall());
+  count_reserved(small, shortfall());
   mapped_[small] += shortfall();
 }
 
@@ -348,7 +349,7 @@ void Ledger::uncache(Block* block) {
 void Ledger::release_cached() {
   for (const bool small : {false, true}) {
     const size_t kept = round_up(mapped_in_use_[small], small ? facts.small_segment : facts.medium_segment);
-    adjust(stats_.reserved_bytes, small, -static_cast<int64_t>(std::exchange(mapped_[small], kept) - kept));
+    count_reserved(small, -static_cast<int64_t>(std::exchange(mapped_[small], kept) - kept));
   }
   release_segments();
 }
@@ -392,9 +393,16 @@ void Ledger::count_splits(bool small) {
   adjust(stats_.inactive_split_bytes, small, std::exchange(split_bytes_, 0));
 }
 
+void Ledger::count_reserved(bool small, int64_t change) {
+  adjust(stats_.reserved_bytes, small, change);
+  if (timeline_) {
+    timeline_->reserved_now = stats_.reserved_bytes[0].current;
+  }
+}
+
 void Ledger::count_segment(bool small, size_t size, int sign) {
   adjust(stats_.segment, small, sign);
-  adjust(stats_.reserved_bytes, small, sign * static_cast<int64_t>(size));
+  count_reserved(small, sign * static_cast<int64_t>(size));
   ++(sign > 0 ? stats_.num_device_alloc : stats_.num_device_free);
   if (size >= max_split_size_) {
     adjust(stats_.oversize_segments, sign);

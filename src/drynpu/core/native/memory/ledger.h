@@ -96,6 +96,7 @@ class Ledger {
   void trace(const char* action, const Block& block, size_t size);
   void count_use(const Block& block, int sign);
   void count_splits(bool small);
+  void count_reserved(bool small, int64_t change);
   void count_segment(bool small, size_t size, int sign);
   bool fits(size_t more) const;
   [[noreturn]] void out_of_memory(size_t wanted);

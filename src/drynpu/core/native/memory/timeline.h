@@ -7,7 +7,7 @@
 
 namespace drynpu {
 
-// findings/merge.py reads this layout.
+// findings/merge.py and machine/usage.py read this layout.
 struct Timeline {
   struct Span {
     int64_t most_allocated, last_allocated, reserved; // nothing happened in a span whose `reserved` is 0
@@ -16,6 +16,7 @@ struct Timeline {
 
   int64_t start_ns, span_ns, peak_allocated, peak_reserved;
   Span spans[kSpans];
+  int64_t reserved_now;
 
   void note(int64_t allocated, int64_t reserved) {
     const int64_t now = now_ns();
