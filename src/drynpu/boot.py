@@ -9,7 +9,6 @@ import torch
 
 from drynpu import compat, core, enforce, hccl, missing, ops
 from drynpu.compile import patches as compile_patches
-from drynpu.determinism import native as invariant_kernels
 from drynpu.determinism import patches as determinism_patches
 from drynpu.errors import DrynpuError
 from drynpu.npu import patches
@@ -34,7 +33,6 @@ def boot(npu_module: ModuleType) -> None:
         if not compat.has_fast_matmul(dtype_name):
             core.native.widen(dtype_name)
     patches.apply(npu_module)
-    invariant_kernels.devices.append(core.native.use_substitutes)
     determinism_patches.apply()
     compile_patches.apply()
     ops.register()

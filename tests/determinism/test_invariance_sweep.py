@@ -56,7 +56,7 @@ BATCHINGS = joined, mapped
 
 def differs(batching, function, args, kwargs, with_threads):
     """Whether the bits do, in results that are the same but for rounding. None if there is no such batch."""
-    large = min(SPLIT_AMONG_THREADS // args[0].numel() + 2, 4000)
+    large = min(SPLIT_AMONG_THREADS // max(x.numel() for x in tensors(args)) + 2, 4000)
     answer = None
     try:
         torch.set_num_threads(1)
@@ -102,6 +102,8 @@ def unannounced_differences(name, level):
         samples = op.sample_inputs("cpu", dtype, requires_grad=differentiable)
         suitable = (each for each in samples if torch.is_tensor(each.input) and each.input.numel() > 1)
         for (index, sample), batching in itertools.product(enumerate(itertools.islice(suitable, SAMPLES)), BATCHINGS):
+            if name == "logcumsumexp" and batching is joined:  # its large values hide that it mixes the rows
+                continue
             args, kwargs = arguments_on("npu", op, sample)
             with scope.deterministic(level), warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from drynpu.core.untraced import untraced
-from drynpu.determinism import levels, unpromised
+from drynpu.determinism import levels
 from drynpu.state import devices, lifecycle, properties, streams
 
 # Fixed for the life of the process, or as good as: a tensor's own guard holds its card.
@@ -29,7 +29,6 @@ def register(dynamo: Any) -> None:
         dynamo.assume_constant_result(function)
     # Dynamo ends its graph there, and the code after it is guarded on the new level.
     untraced(levels.set_deterministic_level)._torchdynamo_disable = True  # type: ignore[attr-defined]
-    untraced(unpromised._admit)
     members = {
         "device": devices.device,
         "Event": streams.Event,

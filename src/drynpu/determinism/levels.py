@@ -74,7 +74,7 @@ def _store(level: int) -> None:
     global _process_level
     _process_level = level
     if native.loaded:
-        native.loaded.drynpu_set_process_level(level)
+        native.loaded.set_process_level(level)
 
 
 def scope_depth() -> int:
@@ -88,7 +88,7 @@ def scope_mark() -> capture.Mark | None:
 
 def push_scope(level: int, mark: capture.Mark | None = None) -> None:
     if level >= 1 and not native.loaded:
-        native.load().drynpu_set_process_level(_process_level)
+        native.load().set_process_level(_process_level)
     _scopes.levels.append(level)
     _scopes.marks.append(mark)
     _publish_scope()
@@ -101,7 +101,7 @@ def unwind_scopes(depth: int) -> None:
 
 def _publish_scope() -> None:
     if native.loaded:
-        native.loaded.drynpu_set_scope_level(_scopes.levels[-1] if _scopes.levels else -1)
+        native.loaded.set_scope_level(_scopes.levels[-1] if _scopes.levels else None)
 
 
 @contextlib.contextmanager

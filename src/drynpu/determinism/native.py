@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 import threading
-from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol, cast
 
+from drynpu import core
 from drynpu.determinism import unpromised
 from drynpu.determinism.operators import TREATMENTS
 from drynpu.native_build import NativeLibrary
@@ -14,32 +14,31 @@ from drynpu.native_build import NativeLibrary
 # No contraction: every fused multiply-add has to be one that the source asks for.
 KERNELS = NativeLibrary("invariant", Path(__file__).with_name("kernels"), flags=("-O3", "-ffp-contract=off"))
 
-# A device is told the addresses of `drynpu_level` and `drynpu_find_substitute`.
-devices: list[Callable[[int, int], None]] = []
-loaded: ctypes.CDLL | None = None
+
+class Library(Protocol):
+    """`kernels/substitutes.cpp` is the other side."""
+
+    def install(self, treatments: dict[str, str], /) -> tuple[int, int]: ...
+    def set_process_level(self, level: int, /) -> None: ...
+    def set_scope_level(self, level: int | None, /) -> None: ...
+    def instruction_set(self) -> str: ...
+
+
+loaded: Library | None = None
 _lock = threading.Lock()
 
 
-def load() -> ctypes.CDLL:
+def load() -> Library:
     global loaded
     with _lock:
         if loaded is None:
-            library = KERNELS.load()
-            for family, treatment in TREATMENTS.items():
-                library.drynpu_treat(family.encode(), int(treatment))
+            KERNELS.load()
             unpromised.register()
-            library.drynpu_govern_composites()
-            for connect in devices:
-                connect(_address(library.drynpu_level), _address(library.drynpu_find_substitute))
+            library = cast(Library, core.Bridge("drynpu_invariant"))
+            core.native.use_substitutes(*library.install({name: each.name for name, each in TREATMENTS.items()}))
             loaded = library
         return loaded
 
 
 def instruction_set() -> str:
-    function = load().drynpu_instruction_set
-    function.restype = ctypes.c_char_p
-    return str(function().decode())
-
-
-def _address(function: ctypes._NamedFuncPointer) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return load().instruction_set()

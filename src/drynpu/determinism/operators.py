@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -10,24 +10,23 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 
-class Treatment(IntEnum):
-    EXACT = 0  # moves or compares values, rounds once, or works a sample at a time anyway
-    ORDERED_WRITES = 1
-    PRODUCT = 2
-    PRODUCT_PLUS_BIAS = 3
-    CONVOLUTION = 4
-    ATTENTION = 5
-    REDUCTION = 6
-    POINTWISE = 7
-    SCALED_SUM = 8  # exact unless `alpha` is given
-    ALONG_LAST_DIMENSION = 9
-    ON_CONTIGUOUS = 10
-    GATED_LINEAR_UNIT = 11
-    BATCH_NORM = 12
-    EXACT_IF_REAL = 13  # pointwise for complex numbers, whose parts are rounded several times
-    ON_ONE_THREAD = 14
-    FILLS_AT_RANDOM = 15  # and so has no sample to depend on, unless it takes a second tensor
-    UNPROMISED = 16
+class Treatment(Enum):
+    EXACT = auto()  # moves or compares values, rounds once, or works a sample at a time anyway
+    ORDERED_WRITES = auto()
+    PRODUCT = auto()
+    PRODUCT_PLUS_BIAS = auto()
+    CONVOLUTION = auto()
+    ATTENTION = auto()
+    REDUCTION = auto()
+    POINTWISE = auto()
+    SCALED_SUM = auto()  # exact unless `alpha` is given
+    ALONG_LAST_DIMENSION = auto()
+    ON_CONTIGUOUS = auto()
+    GATED_LINEAR_UNIT = auto()
+    BATCH_NORM = auto()
+    EXACT_IF_REAL = auto()  # pointwise for complex numbers, whose parts are rounded several times
+    ON_ONE_THREAD = auto()
+    FILLS_AT_RANDOM = auto()  # and so has no sample to depend on, unless it takes a second tensor
 
 
 # Exact in torch's kernels and in generated code alike.

@@ -6,6 +6,8 @@ import warnings
 
 import torch
 
+from drynpu.core.untraced import untraced
+
 _REMEMBERED = 8
 
 _library = torch.library.Library("drynpu", "FRAGMENT")
@@ -16,7 +18,7 @@ _said: list[tuple[object, set[str]]] = []
 def register() -> None:
     """As an operator, and not a ctypes callback, so that an exception gets through."""
     _library.define("admit(int level, str call) -> ()")
-    _library.impl("admit", _admit, "CPU")
+    _library.impl("admit", untraced(_admit), "CPU")
 
 
 def _admit(level: int, call: str) -> None:

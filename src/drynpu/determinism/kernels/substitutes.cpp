@@ -12,15 +12,13 @@
 #include "simd.h"
 #include "tasks.h"
 
-#define DRYNPU_API extern "C" __attribute__((visibility("default")))
-
 namespace drynpu {
 namespace {
 
 // Replaces the arguments on the stack by the results, or returns false and leaves them.
 using Substitute = std::function<bool(c10::Stack&, int level)>;
 
-// The values of drynpu.determinism.operators.Treatment.
+// drynpu.determinism.operators.Treatment explains them.
 enum class Treatment {
   kExact, kOrderedWrites, kProduct, kProductPlusBias, kConvolution, kAttention, kReduction, kPointwise,
   kScaledSum, kAlongLastDimension, kOnContiguous, kGatedLinearUnit, kBatchNorm, kExactIfReal, kOnOneThread,
@@ -260,37 +258,36 @@ void draw_like(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Sta
   op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect), stack);
 }
 
-} // namespace
-
-DRYNPU_API void drynpu_treat(const char* family, int treatment) {
-  treatments[family] = static_cast<Treatment>(treatment);
+void find_substitute(const c10::OperatorHandle& op, Substitute& found) {
+  found = substitute_for(op);
 }
 
-DRYNPU_API void drynpu_govern_composites() {
+// Returns the addresses of the two functions that the device calls.
+std::tuple<int64_t, int64_t> install(const c10::Dict<std::string, std::string>& by_family) {
+  using enum Treatment;
+  const std::unordered_map<std::string, Treatment> named{
+      {"EXACT", kExact}, {"ORDERED_WRITES", kOrderedWrites}, {"PRODUCT", kProduct}, {"PRODUCT_PLUS_BIAS", kProductPlusBias},
+      {"CONVOLUTION", kConvolution}, {"ATTENTION", kAttention}, {"REDUCTION", kReduction}, {"POINTWISE", kPointwise},
+      {"SCALED_SUM", kScaledSum}, {"ALONG_LAST_DIMENSION", kAlongLastDimension}, {"ON_CONTIGUOUS", kOnContiguous},
+      {"GATED_LINEAR_UNIT", kGatedLinearUnit}, {"BATCH_NORM", kBatchNorm}, {"EXACT_IF_REAL", kExactIfReal},
+      {"ON_ONE_THREAD", kOnOneThread}, {"FILLS_AT_RANDOM", kFillsAtRandom}};
+  for (const auto& entry : by_family) {
+    treatments[entry.key()] = named.at(entry.value());
+  }
   auto* above_kernels = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
   for (const char* name : {"rand_like", "randn_like", "randint_like", "randint_like.low_dtype"}) {
     above_kernels->impl(name, torch::CppFunction::makeFromBoxedFunction<&draw_like>());
   }
+  return {reinterpret_cast<int64_t>(&level_now), reinterpret_cast<int64_t>(&find_substitute)};
 }
 
-DRYNPU_API void drynpu_set_process_level(int level) {
-  process_level = level;
-}
+} // namespace
 
-DRYNPU_API void drynpu_set_scope_level(int level) {
-  scope_level = level;
-}
-
-DRYNPU_API const char* drynpu_instruction_set() {
-  return simd().name;
-}
-
-DRYNPU_API int drynpu_level() {
-  return level_now();
-}
-
-DRYNPU_API void drynpu_find_substitute(const c10::OperatorHandle& op, Substitute& found) {
-  found = substitute_for(op);
+TORCH_LIBRARY(drynpu_invariant, library) {
+  library.def("install", install);
+  library.def("set_process_level", [](int64_t level) { process_level = level; });
+  library.def("set_scope_level", [](std::optional<int64_t> level) { scope_level = level.value_or(-1); });
+  library.def("instruction_set", [] { return std::string(simd().name); });
 }
 
 } // namespace drynpu
