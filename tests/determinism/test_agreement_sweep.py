@@ -10,6 +10,17 @@ from opinfo import OPERATORS, arguments_on, tensors
 from sweeps import sampled
 
 DTYPES = (torch.float64, torch.complex64)  # those that the most rules name
+# torch traces their derivatives by other formulas than eager's, which are not judged.
+OTHER_DERIVATIVE = [
+    "cumprod",
+    "linalg.householder_product",
+    "linalg.vander",
+    "masked.cumprod",
+    "masked.prod",
+    "matrix_exp",
+    "ormqr",
+    "prod",
+]
 
 
 def evaluate(function, op, sample, device):
@@ -29,7 +40,7 @@ def fails(*arguments):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", sampled(OPERATORS, 6, always=["linalg.det"]))
+@pytest.mark.parametrize("name", sampled(OPERATORS, 6, always=["linalg.det", "masked_scatter"]))
 def test_the_same_rules_are_met(name):
     op = OPERATORS[name]
 
@@ -51,4 +62,6 @@ def test_the_same_rules_are_met(name):
                     continue  # not a matter of compiling for the card
                 raise
             # How often a derivative calls an operator depends on whether it can see the values.
-            assert found[1].keys() == found[0].keys(), dtype
+            assert (
+                found[1].keys() <= found[0].keys() if name in OTHER_DERIVATIVE else found[1].keys() == found[0].keys()
+            )

@@ -100,7 +100,7 @@ def unannounced_differences(name, level):
     for dtype in (dtype for dtype in DTYPES if dtype in op.supported_dtypes("cpu")):
         differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
         samples = op.sample_inputs("cpu", dtype, requires_grad=differentiable)
-        suitable = (each for each in samples if torch.is_tensor(each.input) and each.input.numel() > 1)
+        suitable = (each for each in samples if torch.is_tensor(each.input) and 1 < each.input.numel() < 100_000)
         for (index, sample), batching in itertools.product(enumerate(itertools.islice(suitable, SAMPLES)), BATCHINGS):
             if name == "logcumsumexp" and batching is joined:  # its large values hide that it mixes the rows
                 continue

@@ -15,8 +15,10 @@ from torch._inductor import config
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
-from drynpu.compile import ahead_of_time, memory, opaque, retarget, tracing, verdicts
+from drynpu.compile import ahead_of_time, memory, retarget, tracing, verdicts
 from drynpu.determinism import levels, scope
+from drynpu.determinism.patches import uses_card
+from drynpu.patching import INDUCTOR, require
 
 # The vendor's code generators. Here each means Inductor's C++ for the host.
 NPU_BACKENDS = ("default", "ascendc", "dvm", "mlir", "triton_experimental")
@@ -32,7 +34,8 @@ def compile_graph(
 ) -> Any:
     patches = dict(config_patches or {})
     level = levels.current_level()
-    if _is_on_card(model, inputs):
+    if uses_card(model, inputs):
+        require(INDUCTOR)
         if V.aot_compilation is True:
             ahead_of_time.refuse_to_compile()
         _check_backend(patches.get("npu_backend"))
@@ -44,11 +47,6 @@ def compile_graph(
             patches["emulate_precision_casts"] = True
     with _tracing_for_inductor(True), verdicts.muted():
         return compile_fx(model, inputs, _at_level(level, inner_compile), patches or None, **options)
-
-
-def _is_on_card(model: GraphModule, inputs: Sequence[Any]) -> bool:
-    values = [node.meta.get("example_value", node.meta.get("val")) for node in model.graph.nodes]
-    return any(tensor.device.type == "npu" for tensor in opaque.tensors_in([inputs, values]))
 
 
 def _check_backend(option: str | None) -> None:

@@ -18,42 +18,40 @@ from drynpu.compile import ahead_of_time
 from drynpu.compile.backends import VENDOR_BACKENDS, graph_backend
 from drynpu.determinism import patches as determinism_patches
 from drynpu.determinism import scope
-from drynpu.import_hooks import when_imported
+from drynpu.patching import COMPILE, INDUCTOR, RANDOM_REPLAY, patch
 
 
 def apply() -> None:
     # On the card it lets a graph overwrite its last results. Here every run has its own.
     torch.compiler.npugraph_mark_step_begin = lambda: None  # type: ignore[attr-defined]
     determinism_patches.more_keys.append(_key_of)
-    when_imported("torch._dynamo", _patch_dynamo)
-    when_imported("torch._functorch.aot_autograd", _keep_verdicts_in_graphs)
-    when_imported("torch._inductor.config", _add_options)
-    when_imported("torch._inductor.codegen.wrapper", _charge_buffers)
-    when_imported("torch._inductor.compile_fx", _compile_on_the_host)
-    when_imported("torch._inductor.output_code", _call_on_aliases)
-    when_imported("torch._export", _refuse_cards_to_loaded_libraries)
+    patch("torch._dynamo", COMPILE, _introduce_the_device)
+    patch("torch._dynamo", COMPILE, _see_each_traced_operator)
+    patch("torch._dynamo", COMPILE, _see_composites_and_formulas)
+    patch("torch._dynamo", "a finding for mixed devices in compiled code", _leave_mixed_devices_to_the_card)
+    patch("torch._dynamo", RANDOM_REPLAY, _replay_on_the_card)
+    patch("torch._dynamo.output_graph", "lines of `python -c` in compiled code", _keep_the_lines_of_a_command)
+    patch("torch._functorch.aot_autograd", COMPILE, _keep_verdicts_in_graphs)
+    patch("torch._inductor.config", INDUCTOR, _add_options)
+    patch("torch._inductor.codegen.common", INDUCTOR, _answer_for_the_host)
+    patch("torch._inductor.codegen.wrapper", INDUCTOR, _charge_buffers)
+    patch("torch._inductor.compile_fx", INDUCTOR, _compile_on_the_host)
+    patch("torch._inductor.output_code", INDUCTOR, _call_on_aliases)
+    patch("torch._export", "checking aot_load's tensors", _refuse_cards_to_loaded_libraries)
     for name in ("torch.export.pt2_archive._package", "torch._inductor.package.package"):  # its home before 2.8
-        when_imported(name, _refuse_cards_to_loaded_packages)
-    when_imported("torch.nn.attention.flex_attention", _admit_the_device)
+        patch(name, "checking an AOTInductor package's tensors", _refuse_cards_to_loaded_packages)
+    patch("torch.nn.attention.flex_attention", "flex_attention on the npu", _admit_the_device)
 
 
-def _patch_dynamo(dynamo: Any) -> None:
-    from torch._prims import rng_prims
-    from torch.fx.experimental import proxy_tensor
+def _introduce_the_device(dynamo: Any) -> None:
+    for name in VENDOR_BACKENDS:
+        dynamo.register_backend(partial(graph_backend, name=name), name=name)
 
     from drynpu.compile import interface, opaque, verdicts
 
-    for name in VENDOR_BACKENDS:
-        dynamo.register_backend(partial(graph_backend, name=name), name=name)
     interface.register(dynamo)
     setattr(torch.ops, opaque.NAMESPACE, opaque.Twins(opaque.NAMESPACE))
     enforce.postpone = verdicts.postpone
-    _keep_the_lines_of_a_command(dynamo.output_graph)
-    _see_each_traced_operator(proxy_tensor)
-    _trace_the_cores_composites()
-    _judge_formulas_as_their_operators()
-    _leave_mixed_devices_to_the_card()
-    _replay_on_the_card(rng_prims)
 
 
 def _keep_verdicts_in_graphs(aot_autograd: Any) -> None:
@@ -83,9 +81,10 @@ def _keep_the_lines_of_a_command(output_graph: Any) -> None:
         output_graph.uninteresting_files = lambda: files() - {"<string>"}
 
 
-def _see_each_traced_operator(proxy_tensor: Any) -> None:
+def _see_each_traced_operator(_: Any) -> None:
     """The first is asked about each operator before it is made functional, the second before it is decomposed."""
     from torch._subclasses.functional_tensor import FunctionalTensorMode
+    from torch.fx.experimental import proxy_tensor
 
     from drynpu.compile import tracing
 
@@ -98,31 +97,28 @@ def _see_each_traced_operator(proxy_tensor: Any) -> None:
         return tracing.trace(mode, partial(decompose, mode, op, args, kwargs), op, args, kwargs)
 
     FunctionalTensorMode.__torch_dispatch__ = functionalize  # type: ignore[method-assign, assignment]
-    proxy_tensor.maybe_handle_decomp = maybe_handle_decomp
+    proxy_tensor.maybe_handle_decomp = maybe_handle_decomp  # type: ignore[assignment]
 
 
-def _trace_the_cores_composites() -> None:
-    """The core has kernels above autograd for the composites that have rules, and those see traced calls too."""
+def _see_composites_and_formulas(_: Any) -> None:
+    """Both stand above autograd, where no mode sees them: the core's composites, and torch's formulas in Python."""
     from drynpu.compile import tracing
 
-    for op in tracing.core_composites():
-        for key in (torch._C.DispatchKey.AutogradPrivateUse1, torch._C.DispatchKey.PrivateUse1):
-            op.py_impl(key)(partial(tracing.composite, op, key))
-
-
-def _judge_formulas_as_their_operators() -> None:
-    """These replace an operator above autograd, before any mode sees it."""
-    from drynpu.compile import tracing
-
-    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
-    packets = [getattr(torch.ops.aten, name) for name in list(torch.ops.aten)]  # those in use, so all with a formula
+    keys = torch._C.DispatchKey
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key("AutogradPrivateUse1")
+    names = {name.removeprefix("aten::").partition(".")[0] for name in registered if name.startswith("aten::")}
+    packets = [getattr(torch.ops.aten, name) for name in {*names, *torch.ops.aten}]  # in use, if it has a formula
     for op in (getattr(packet, overload) for packet in packets for overload in packet.overloads()):
-        for key in (key for key in keys if key in op.py_kernels and not tracing.is_core_composite(op)):
+        if tracing.is_core_composite(op):
+            for key in (keys.AutogradPrivateUse1, keys.PrivateUse1):
+                op.py_impl(key)(partial(tracing.composite, op, key))
+            continue
+        for key in op.py_kernels.keys() & {keys.Autograd, keys.CompositeImplicitAutograd}:
             op.py_kernels[key] = partial(tracing.by_another_formula, op, op.py_kernels[key])
             op._dispatch_cache.clear()
 
 
-def _leave_mixed_devices_to_the_card() -> None:
+def _leave_mixed_devices_to_the_card(_: Any) -> None:
     """Fake tensors refuse them in words of their own, with no finding and whatever the run allows."""
     from torch._subclasses.fake_tensor import FakeTensor, UnsupportedOperatorException
 
@@ -145,8 +141,9 @@ def _leave_mixed_devices_to_the_card() -> None:
     FakeTensor._find_common_device = staticmethod(_find_common_device)  # type: ignore[method-assign, assignment]
 
 
-def _replay_on_the_card(rng_prims: Any) -> None:
+def _replay_on_the_card(_: Any) -> None:
     """torch's two operators know a fixed list of devices."""
+    from torch._prims import rng_prims
     from torch._subclasses import FakeTensorMode
 
     from drynpu.compile import random_state
@@ -190,6 +187,12 @@ def _key_of(graph_module: Any) -> Any:
     from drynpu.compile import cache_keys
 
     return cache_keys.key_of(graph_module)
+
+
+def _answer_for_the_host(common: Any) -> None:
+    """A decomposition asks what the device's code generator can do, before the graph has been moved."""
+    features = common.get_backend_features
+    common.get_backend_features = lambda device: features("cpu" if str(device).startswith("npu") else device)
 
 
 def _charge_buffers(wrapper: Any) -> None:

@@ -93,13 +93,6 @@ def is_core_composite(op: Any) -> bool:
     return all(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
 
 
-def core_composites() -> list[OpOverload]:
-    names = torch._C._dispatch_get_registrations_for_dispatch_key("AutogradPrivateUse1")
-    parts = (name.removeprefix("aten::").partition(".") for name in names if name.startswith("aten::"))
-    ops = (getattr(getattr(torch.ops.aten, packet), overload or "default") for packet, _, overload in parts)
-    return list(filter(is_core_composite, ops))
-
-
 def composite(op: OpOverload, key: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Runs the core's kernel, which meets its rules where no graph is in sight."""
     # Where torch has a kernel in Python, only that one takes symbolic shapes.

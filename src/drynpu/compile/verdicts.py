@@ -21,7 +21,7 @@ from torch.fx import GraphModule
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from drynpu import core, enforce
+from drynpu import core, enforce, patching
 from drynpu.compile import lines
 from drynpu.compile.kernel_calls import KernelCall, kernel_calls
 from drynpu.core.untraced import untraced
@@ -29,6 +29,10 @@ from drynpu.rules import evaluator
 
 # Only the real call can tell, so the device goes on judging these.
 _ABOUT_THE_RUN = ("capture-sync", "device-mismatch", "fork-after-init", "out-of-memory")
+# These derivatives cannot look at traced values, and so take steps that they do not take eagerly.
+_TRACED_ANOTHER_WAY = tuple(
+    f"{name}Backward" for name in ("Cumprod", "LinalgHouseholderProduct", "LinalgMatrixExp", "Ormqr", "Prod")
+)
 
 
 class _State(threading.local):
@@ -121,6 +125,8 @@ def judge(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
 
 
 def judge_calls(calls: list[KernelCall]) -> None:
+    if (node := torch._C._current_autograd_node()) and node.name().startswith(_TRACED_ANOTHER_WAY):
+        return
     for call in calls:
         for rule, facts in evaluator.of_traced(*call, torch._C._current_graph_task_id() != _state.outer_task):
             enforce.refuse(rule, **facts)
@@ -146,6 +152,9 @@ def keeping_verdicts(partition: Callable[..., Any]) -> Callable[..., Any]:
             # A forward pass can call autograd too.
             taken[node.args[1] and node.meta.get("partitioner_tag") != "is_forward"].append(node.args)
             joint.graph.erase_node(node)
+        recomputed = (node.target for node in joint.graph.nodes if node.meta.get("recompute"))
+        if any(torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) for op in recomputed):
+            patching.require(patching.RANDOM_REPLAY)
         halves = partition(joint, *args, **kwargs)
         for half, records in zip(halves, taken.values(), strict=True):
             with half.graph.inserting_before(next(node for node in half.graph.nodes if node.op != "placeholder")):

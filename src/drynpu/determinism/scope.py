@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from drynpu import patching
 from drynpu.determinism import capture, levels
 
 _SCOPE = "npugraph_ex.scope.deterministic"
@@ -28,6 +29,8 @@ def _scopes_being_traced() -> list[int] | None:
 
 def enter_scope(level: int) -> None:
     capture.refuse_if_lost(_SCOPE)
+    if torch.is_grad_enabled():
+        patching.require(patching.SCOPE_IN_TRAINING)
     if (traced := _scopes_being_traced()) is None:
         levels.push_scope(level, capture.mark())
     else:

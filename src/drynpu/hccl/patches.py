@@ -15,17 +15,19 @@ from torch.distributed import distributed_c10d
 
 from drynpu import compat
 from drynpu.hccl import functions
-from drynpu.import_hooks import when_imported
+from drynpu.patching import patch
+
+GROUPS = "an hccl process group"
 
 
 def apply() -> None:
     # The vendor adds these to torch.distributed, and libraries probe for the first.
     dist.is_hccl_available = functions.is_hccl_available  # type: ignore[attr-defined]
     dist.reinit_process_group = functions.reinit_process_group  # type: ignore[attr-defined]
-    _make_hccl_the_default_of_its_groups()
-    when_imported("torch.distributed.nn.functional", _differentiate_all_gather_base)
-    when_imported("torch.distributed.fsdp.sharded_grad_scaler", _scale_on_the_card_by_default)
-    when_imported("torch.distributed.pipelining.stage", _let_pipeline_stages_greet)
+    patch("torch", GROUPS, _make_hccl_the_default_of_its_groups)
+    patch("torch.distributed.nn.functional", "the gradient of _all_gather_base", _differentiate_all_gather_base)
+    patch("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler on the npu", _scale_on_the_card_by_default)
+    patch("torch.distributed.pipelining.stage", "pipelining on the npu", _let_pipeline_stages_greet)
 
 
 def add_backend_members(names: Iterable[str], find_member: Callable[[Any, str], Any]) -> None:
@@ -48,7 +50,7 @@ class _OursFirst:
         return self.torchs.__get__(backend, owner)
 
 
-def _make_hccl_the_default_of_its_groups() -> None:
+def _make_hccl_the_default_of_its_groups(_: Any) -> None:
     """With no backend named, or several, torch gives a group a default that it does not have.
 
     DDP's logger and destroy_process_group ask for that default.

@@ -23,6 +23,7 @@ from drynpu.hccl.group import Group
 from drynpu.hccl.members import Members
 from drynpu.hccl.options import Options
 from drynpu.hccl.request import OP_NAMES, Request
+from drynpu.patching import require
 
 # A process that exits may have failed, and then the other ranks wait for it in vain.
 _EXIT_PATIENCE_SECONDS, _CRASH_PATIENCE_SECONDS = 60, 2
@@ -66,6 +67,7 @@ def create_for_torch(group: Any, given: object) -> Any:
 
 @cache
 def _prepare() -> None:
+    require(patches.GROUPS)
     bridge.load(_issue)
     patches.add_backend_members((name for name in vars(Members) if not name.startswith("__")), _find_member)
     exit_handlers.append(partial(_close_all, os.getpid()))

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import SharedCache, StorageWeakRef
 
+from drynpu.patching import require
 from drynpu.state import borrowed
+
+FEATURE = "DLPack for npu tensors"
 
 _exports: Any = SharedCache()  # by address, the storage that a capsule keeps alive
 
@@ -50,6 +53,7 @@ def naming_the_device(torchs_own: Callable[[torch.Tensor], Any]) -> Callable[[to
     def dlpack_device(self: torch.Tensor) -> Any:
         if not self.is_npu:  # type: ignore[attr-defined]
             return torchs_own(self)
+        require(FEATURE)
         return torch.utils.dlpack.DLDeviceType.kDLExtDev, self.device.index
 
     return dlpack_device

@@ -15,6 +15,7 @@ from drynpu.core.kernel_scope import one_kernel
 from drynpu.graphs.graph import AcceleratorGraph
 from drynpu.npu import checkpoints, dlpack, legacy, reductions
 from drynpu.ops.formats import cast_weight
+from drynpu.patching import COMPILE, SCOPE_IN_TRAINING, patch
 from drynpu.state import ipc, streams
 
 UNSUPPORTED_DTYPES = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
@@ -25,10 +26,6 @@ def apply(npu_module: ModuleType) -> None:
     torch.utils.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", npu_module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True, unsupported_dtype=UNSUPPORTED_DTYPES)
-    # So that a lazy module can be moved before its first call.
-    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.npu)  # type: ignore[attr-defined]
-    # So that torch.is_storage and storage.type() know the legacy classes.
-    torch._storage_classes.update(legacy.STORAGE_TYPES.values())
     # Libraries read it to learn that they are on Ascend.
     torch.version.cann = core.profile().facts.cann_version  # type: ignore[attr-defined]
     # Old checkpoints name this function, and have to load with weights_only.
@@ -38,13 +35,22 @@ def apply(npu_module: ModuleType) -> None:
     # torch's own needs a capture that is written in C++.
     if hasattr(torch.accelerator, "Graph"):
         torch.accelerator.Graph = torch.accelerator.graphs.Graph = AcceleratorGraph  # type: ignore[misc,assignment]
-    _allow_old_names_with_the_new()
-    _describe_storages_in_checkpoints()
-    _run_backward_on_the_calling_thread()
-    _lay_out_fake_results()
-    _keep_rules_out_of_torchs_own_steps()
-    share_between_processes()
-    _exchange_through_dlpack()
+    patch("torch", "moving a lazy module to the npu", _let_lazy_modules_move)
+    # So that torch.is_storage and storage.type() know the legacy classes.
+    patch("torch", "typed npu storage", lambda _: torch._storage_classes.update(legacy.STORAGE_TYPES.values()))
+    patch("torch", "loading release 0.1.0's classes with weights_only", _allow_old_names_with_the_new)
+    patch("torch", "keeping a format in a checkpoint", _describe_storages_in_checkpoints)
+    patch("torch", SCOPE_IN_TRAINING, _run_backward_on_the_calling_thread)
+    patch("torch", COMPILE, _lay_out_fake_results)
+    patch("torch", COMPILE, _keep_rules_out_of_fake_kernels)
+    patch("torch", "printing an npu tensor past the rules", _keep_rules_out_of_printing)
+    patch("torch", "sending an npu tensor to another process", lambda _: share_between_processes())
+    patch("torch", dlpack.FEATURE, _exchange_through_dlpack)
+
+
+def _let_lazy_modules_move(_: Any) -> None:
+    """Before their first call."""
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.npu)  # type: ignore[attr-defined]
 
 
 def share_between_processes() -> None:
@@ -59,7 +65,7 @@ def share_between_processes() -> None:
     reduction.register(streams.Event, reductions._npu_reduce_event)
 
 
-def _exchange_through_dlpack() -> None:
+def _exchange_through_dlpack(_: Any) -> None:
     """torch cannot name a renamed backend to DLPack, and we have to know whose address a capsule holds."""
     torch.Tensor.__dlpack_device__ = dlpack.naming_the_device(torch.Tensor.__dlpack_device__)  # type: ignore[method-assign,assignment]
     torch._C._from_dlpack = dlpack.importing(torch._C._from_dlpack)  # type: ignore[assignment]
@@ -70,7 +76,7 @@ def _exchange_through_dlpack() -> None:
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = torch._C._to_dlpack
 
 
-def _allow_old_names_with_the_new() -> None:
+def _allow_old_names_with_the_new(_: Any) -> None:
     """A class that the user has marked safe for `weights_only` is so under the name that release 0.1.0 stored, too."""
     allowed: Callable[[], dict[str, Any]] = torch._weights_only_unpickler._get_user_allowed_globals
 
@@ -83,7 +89,7 @@ def _allow_old_names_with_the_new() -> None:
     torch._weights_only_unpickler._get_user_allowed_globals = with_old_names
 
 
-def _describe_storages_in_checkpoints() -> None:
+def _describe_storages_in_checkpoints(_: Any) -> None:
     """torch has a registry for this in C++, but before 2.8 a backend cannot reach it."""
     torchs_own: Any = torch._utils.get_tensor_metadata
 
@@ -93,7 +99,7 @@ def _describe_storages_in_checkpoints() -> None:
     torch._utils.get_tensor_metadata = get_tensor_metadata
 
 
-def _lay_out_fake_results() -> None:
+def _lay_out_fake_results(_: Any) -> None:
     """Fake kernels give the CPU's strides on any device."""
     dispatch = torch._subclasses.FakeTensorMode.dispatch
 
@@ -105,14 +111,17 @@ def _lay_out_fake_results() -> None:
     torch._subclasses.FakeTensorMode.dispatch = dispatch_as_on_card  # type: ignore[method-assign, assignment]
 
 
-def _keep_rules_out_of_torchs_own_steps() -> None:
-    """A fake kernel only works out shapes, and printing only measures the numbers' width."""
-    fake_mode, formatter = torch._subclasses.FakeTensorMode, torch._tensor_str._Formatter
-    fake_mode.dispatch = one_kernel(fake_mode.dispatch)  # type: ignore[method-assign]
-    formatter.__init__ = one_kernel(formatter.__init__)  # type: ignore[method-assign]
+def _keep_rules_out_of_fake_kernels(_: Any) -> None:
+    """They only work out shapes."""
+    torch._subclasses.FakeTensorMode.dispatch = one_kernel(torch._subclasses.FakeTensorMode.dispatch)  # type: ignore[method-assign]
 
 
-def _run_backward_on_the_calling_thread() -> None:
+def _keep_rules_out_of_printing(_: Any) -> None:
+    """It only measures the numbers' width."""
+    torch._tensor_str._Formatter.__init__ = one_kernel(torch._tensor_str._Formatter.__init__)  # type: ignore[method-assign]
+
+
+def _run_backward_on_the_calling_thread(_: Any) -> None:
     """As for the CPU, whose arithmetic this is.
 
     Autograd's device threads ignore later calls to torch.set_num_threads, do not exist for a device that

@@ -19,7 +19,6 @@ from torch.utils import _device, _triton
 
 from drynpu.ascend import transfer
 from drynpu.errors import say
-from drynpu.import_hooks import when_imported
 from drynpu.npu.profiler.folders import tensorboard_trace_handler
 from drynpu.npu.profiler.options import ProfilerActivity
 from drynpu.npu.profiler.profile import _KinetoProfile, profile
@@ -31,6 +30,7 @@ from drynpu.npu.transfer.arguments import (
     converting_devices,
     dropping_cuda_config,
 )
+from drynpu.patching import patch, require
 
 _ASK_FOR_THE_GPU_TYPE = [
     f"torch._inductor.{name}" for name in ("utils", "autotune_process", "fx_passes.joint_graph", "fx_passes.post_grad")
@@ -43,6 +43,11 @@ _NOTICE = """transfer_to_npu is in force:
 
 
 def apply() -> None:
+    patch("torch", "transfer_to_npu", _transfer)
+    require("transfer_to_npu")
+
+
+def _transfer(_: Any) -> None:
     # These look at CUDA and at torch's functions as they load, and have to see the real ones.
     for name in ("torch._inductor.compile_fx", *_ASK_FOR_THE_GPU_TYPE):
         importlib.import_module(name)
@@ -168,12 +173,15 @@ def _convert_distributed() -> None:
     _convert(dist.device_mesh, "init_device_mesh")
     _convert(dist.device_mesh.DeviceMesh, "__init__")
     _convert(torch.nn.parallel.DistributedDataParallel, "__init__")
-    when_imported("torch.distributed.fsdp", lambda fsdp: _convert(fsdp.FullyShardedDataParallel, "__init__"))
-    when_imported("torch.distributed.pipelining.stage", _convert_pipeline_stages)
+    patch(
+        "torch.distributed.fsdp", "transferring FSDP", lambda fsdp: _convert(fsdp.FullyShardedDataParallel, "__init__")
+    )
+    patch("torch.distributed.pipelining.stage", "transferring a pipeline", _convert_pipeline_stages)
     # They would answer "cuda", and copy a checkpoint's tensors on a CUDA stream.
     vars(torch._utils)["_get_available_device_type"] = _card_type
-    when_imported(
+    patch(
         "torch.distributed.checkpoint.filesystem",
+        "transferring a distributed checkpoint",
         lambda files: _copy(torch._utils, files, ["_get_available_device_type"]),
     )
 
