@@ -16,7 +16,7 @@ from drynpu.enforce import policy
 
 def key_of(graph_module: Any) -> tuple[Any, ...]:
     """A note that is allowed can change what is traced, as the downcast of float64 does."""
-    # Dynamo's graph gives `drynpu::meet` nodes their lines. The graphs made from it hold those that they need.
+    # Dynamo's graph gives `drynpu::apply_rule` nodes their lines. The graphs made from it hold those that they need.
     nodes = graph_module.graph.nodes if isinstance(graph_module, torch.fx.GraphModule) else ()
     is_dynamos = any("example_value" in node.meta for node in nodes)
     return _revision(), core.profile().digest, sorted(policy().allowed), is_dynamos and lines.of_graph(graph_module)

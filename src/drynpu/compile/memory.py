@@ -46,7 +46,7 @@ def line_for(buffer: Any) -> str:
 
 
 def returns_new_memory(op: Any) -> bool:
-    """A twin's results are where they belong already."""
+    """An opaque operator's results are where they belong already."""
     if not isinstance(op, OpOverload) or op.namespace == NAMESPACE or op._schema.is_mutable:
         return False
     return bool(op._schema.returns) and not any(result.alias_info for result in op._schema.returns)

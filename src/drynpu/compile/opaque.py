@@ -1,6 +1,6 @@
 """Operators that a compiler has to leave whole, for the device to run.
 
-Each gets a twin with the same schema and a few more arguments, which `_EXTRA` explains.
+Each gets an opaque form with the same schema and a few more arguments, which `_EXTRA` explains.
 """
 
 from __future__ import annotations
@@ -37,8 +37,8 @@ _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 _defined: set[str] = set()
 
 
-class Twins(_OpNamespace):
-    """Defines a twin when it is first named, as it is by generated code that comes from the disk cache."""
+class Forms(_OpNamespace):
+    """Defines an opaque form when it is first named, as it is by generated code that comes from the disk cache."""
 
     __module__ = _OpNamespace.__module__  # torch derives each operator's import path from it
 
@@ -49,8 +49,8 @@ class Twins(_OpNamespace):
         return super().__getattr__(name)
 
 
-def twin_of(op: OpOverload, args: Sequence[Any]) -> OpOverload:
-    """A number can stand for a tensor only in torch's own operators, so such a call has a twin of its own."""
+def form_of(op: OpOverload, args: Sequence[Any]) -> OpOverload:
+    """A number can stand for a tensor only in torch's own operators, so such a call has an opaque form of its own."""
     if op.namespace == NAMESPACE:
         return op
     numbers = [
@@ -59,8 +59,8 @@ def twin_of(op: OpOverload, args: Sequence[Any]) -> OpOverload:
         if isinstance(argument.type, torch.TensorType) and not isinstance(value, Tensor | None)
     ]
     name = _SEPARATOR.join((op.namespace, op.overloadpacket.__name__, op._overloadname, *numbers))
-    twin: OpOverload = getattr(getattr(torch.ops, NAMESPACE), name).default
-    return twin
+    form: OpOverload = getattr(getattr(torch.ops, NAMESPACE), name).default
+    return form
 
 
 def card_of(tensor: Tensor) -> int:

@@ -50,7 +50,7 @@ def _introduce_the_device(dynamo: Any) -> None:
     from drynpu.compile import interface, opaque, verdicts
 
     interface.register(dynamo)
-    setattr(torch.ops, opaque.NAMESPACE, opaque.Twins(opaque.NAMESPACE))
+    setattr(torch.ops, opaque.NAMESPACE, opaque.Forms(opaque.NAMESPACE))
     enforce.postpone = verdicts.postpone
 
 

@@ -58,9 +58,9 @@ def retarget(graph_module: GraphModule, level: int) -> tuple[GraphModule, Placem
     graph, copies, constants = Graph(), dict[Node, Node](), {}
     for node in graph_module.graph.nodes:
         if node.target is getattr(getattr(torch.ops._c10d_functional, "wait_tensor", None), "default", False):
-            copies[node] = copies[node.args[0]]  # a collective's twin has waited
+            copies[node] = copies[node.args[0]]  # a collective's opaque form has waited
             continue
-        if node.target is verdicts.MEET:
+        if node.target is verdicts.APPLY_RULE:
             continue
         copy = copies[node] = graph.node_copy(node, copies.__getitem__)
         if node.op == "get_attr":
@@ -93,7 +93,7 @@ def run_on_host(run: Any, placement: Placement, inputs: list[Any]) -> list[Any]:
     """Calls compiled code, which empties `inputs` so that it can free them as it goes."""
     card, input_positions, output_positions, passed_through, records = placement
     for record in records:
-        verdicts.meet_again(record)
+        verdicts.apply_rule(record)
     originals = [inputs[source] for _, source in passed_through]
     with ipc.left_in_place(inputs, input_positions):
         _replace(inputs, input_positions, on_host)
@@ -117,7 +117,7 @@ def _value(node: Any) -> Any:
 
 
 def _records(graph: Graph) -> tuple[str, ...]:
-    return tuple(node.args[0] for node in graph.find_nodes(op="call_function", target=verdicts.MEET))
+    return tuple(node.args[0] for node in graph.find_nodes(op="call_function", target=verdicts.APPLY_RULE))
 
 
 def _placement(graph: Graph) -> Placement:
@@ -189,7 +189,7 @@ def _computes_on_host(node: Node) -> bool:
 
 
 def _is_plain(node: Node) -> bool:
-    """Whether it calls one of torch's operators that a twin can stand for in generated code."""
+    """Whether it calls one of torch's operators that generated code can call in its opaque form."""
     op = node.target
     if not isinstance(op, OpOverload) or op.is_view or op._schema.is_mutable or node.meta.get("unbacked_bindings"):
         return False
@@ -207,18 +207,18 @@ def _move_call(node: Node, copy: Node, level: int) -> None:
     position = _operator_position(node)
     op: Any = node.target if position is None else node.args[position]
     operands = node.args if position is None else node.args[position + 1 :]
-    twin = opaque.twin_of(op, tree_map(_value, operands))
+    form = opaque.form_of(op, tree_map(_value, operands))
     if position is None:
-        copy.target = twin
+        copy.target = form
     else:
-        copy.update_arg(position, twin)
+        copy.update_arg(position, form)
     if "c10d_functional" in op.namespace:
-        torch.fx.node.has_side_effect(twin)
+        torch.fx.node.has_side_effect(form)
     values = tree_map(_value, (operands, dict(sorted(node.kwargs.items()))))
     is_torchs = op.namespace in _COMPILED_NAMESPACES
     copy.kwargs = {
         # The line is left out where it can be, since it would make the code miss the cache after any edit.
-        **({} if op is twin else {"npu_judged": True} if is_torchs else {"npu_line": lines.of(node.meta)}),
+        **({} if op is form else {"npu_judged": True} if is_torchs else {"npu_line": lines.of(node.meta)}),
         "npu_level": level,
         **copy.kwargs,
         "npu_cards": [card_of(tensor) for tensor in tensors_in(values)],

@@ -1,4 +1,4 @@
-"""What happens to each operator while a graph is traced: the rules judge it, and a twin may take its place.
+"""What happens to each operator while a graph is traced: the rules judge it, and it may be made opaque.
 
 That is before any decomposition, fusion or merging of equal nodes, and a backward graph is traced with its
 forward, so nothing later can lose a level.
@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_map_only
 from drynpu import core
 from drynpu.compile import layouts, lines, verdicts
 from drynpu.compile.kernel_calls import differentiable, eager_calls, kernel_calls
-from drynpu.compile.opaque import NAMESPACE, tensors_in, twin_of
+from drynpu.compile.opaque import NAMESPACE, form_of, tensors_in
 from drynpu.core.kernel_scope import one_kernel
 from drynpu.determinism import levels
 from drynpu.determinism.operators import first_level_on_device
@@ -68,20 +68,20 @@ def functionalize(mode: Any, dispatch: Callable[[], Any], op: Any, args: Any, kw
 
 
 def trace(mode: Any, decompose: Callable[[], Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The results of a twin or of `decompose`, which answers NotImplemented for an operator that is to stay whole."""
+    """The results of an opaque form or of `decompose`, which answers NotImplemented to leave the operator whole."""
     if verdicts.is_compiling() and is_core_composite(op):  # called by a decomposition, below autograd
         with mode:
             return op.decompose(*args, **kwargs)
-    if not (isinstance(op, OpOverload) and _can_have_twin(op)):
+    if not (isinstance(op, OpOverload) and _can_be_opaque(op)):
         return decompose()
     is_tracing = verdicts.is_tracing()
     with mode:
         # Some higher-order operators trace their bodies before they are functionalized.
         if is_tracing and not (state.is_judged or _detect_infra_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)):
             _judge(op, args, kwargs)
-    if extra := _twins_arguments(mode.tracer.graph, op, args, kwargs, is_tracing):
+    if extra := _opaque_arguments(mode.tracer.graph, op, args, kwargs, is_tracing):
         with mode:
-            return twin_of(op, args)(*args, **(kwargs | extra))
+            return form_of(op, args)(*args, **(kwargs | extra))
     return layouts.decomposed(mode, _as_judged(decompose), op, args, kwargs)
 
 
@@ -161,16 +161,16 @@ def _devices(args: Any, kwargs: dict[str, Any]) -> set[torch.device]:
     return devices | ({torch.device(kwargs["device"])} if kwargs.get("device") else set())
 
 
-def _can_have_twin(op: OpOverload) -> bool:
+def _can_be_opaque(op: OpOverload) -> bool:
     if op.is_view or op._schema.is_mutable or torch.Tag.data_dependent_output in op.tags:
         return False
     return any("Tensor" in str(result.type) for result in op._schema.returns)
 
 
-def _twins_arguments(
+def _opaque_arguments(
     graph: Graph, op: OpOverload, args: Any, kwargs: dict[str, Any], is_judged: bool
 ) -> dict[str, Any]:
-    """Nothing if `op` needs no twin."""
+    """Nothing if `op` need not be opaque."""
     # Outside a scope, other backends run operators on the device at the level that the guard holds.
     mark = mark if (mark := levels.scope_mark()) and mark.is_functional else None
     if not ((state.for_inductor or mark or is_judged) and _is_on_card(args, kwargs)):

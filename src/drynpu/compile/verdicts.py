@@ -2,7 +2,7 @@
 
 A traced graph is not the sequence of calls that eager code makes. It has no in-place operators or composites, loses
 dead and repeated work, and comes back from a disk cache under other options. So judging and computing are parted.
-Each call is judged as it is traced, and a rule that it meets becomes a `drynpu::meet` node, which decides when it
+Each call is judged as it is traced, and a rule that it meets becomes a `drynpu::apply_rule` node, which decides when it
 runs. The operators that compute then meet no rule.
 """
 
@@ -45,16 +45,16 @@ class _State(threading.local):
 _state = _State()
 
 
-def meet_again(record: str, in_backward: bool = False) -> None:
+def apply_rule(record: str, in_backward: bool = False) -> None:
     name, facts, line = json.loads(record)
     lines.call_at(line, enforce.refuse, name, **facts)
 
 
 _library = torch.library.Library("drynpu", "FRAGMENT")
-_library.define("meet(str record, bool in_backward) -> ()")
-_library.impl("meet", untraced(meet_again), "CompositeExplicitAutograd")
-torch.library.register_fake("drynpu::meet", lambda record, in_backward: None, lib=_library)
-MEET = torch.fx.node.has_side_effect(torch.ops.drynpu.meet.default)
+_library.define("apply_rule(str record, bool in_backward) -> ()")
+_library.impl("apply_rule", untraced(apply_rule), "CompositeExplicitAutograd")
+torch.library.register_fake("drynpu::apply_rule", lambda record, in_backward: None, lib=_library)
+APPLY_RULE = torch.fx.node.has_side_effect(torch.ops.drynpu.apply_rule.default)
 
 
 @contextlib.contextmanager
@@ -109,7 +109,7 @@ def record(has_line: bool = True) -> None:
         in_backward = torch._C._current_graph_task_id() != _state.outer_task
         for name, facts in met:
             arguments = json.dumps([name, facts, lines.being_traced() if has_line else ""], default=str), in_backward
-            mode.tracer.create_proxy("call_function", MEET, arguments, {}).node.meta["val"] = None
+            mode.tracer.create_proxy("call_function", APPLY_RULE, arguments, {}).node.meta["val"] = None
 
 
 def is_judging() -> bool:
@@ -148,7 +148,7 @@ def keeping_verdicts(partition: Callable[..., Any]) -> Callable[..., Any]:
 
     def partition_around(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         taken: dict[bool, list[Any]] = {False: [], True: []}
-        for node in joint.graph.find_nodes(op="call_function", target=MEET):
+        for node in joint.graph.find_nodes(op="call_function", target=APPLY_RULE):
             # A forward pass can call autograd too.
             taken[node.args[1] and node.meta.get("partitioner_tag") != "is_forward"].append(node.args)
             joint.graph.erase_node(node)
@@ -159,7 +159,7 @@ def keeping_verdicts(partition: Callable[..., Any]) -> Callable[..., Any]:
         for half, records in zip(halves, taken.values(), strict=True):
             with half.graph.inserting_before(next(node for node in half.graph.nodes if node.op != "placeholder")):
                 for arguments in records:
-                    half.graph.call_function(MEET, arguments).meta["val"] = None
+                    half.graph.call_function(APPLY_RULE, arguments).meta["val"] = None
             if records:
                 half.recompile()
         return halves
