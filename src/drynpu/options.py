@@ -43,6 +43,7 @@ OPTIONS = (
     Option("policy", "allow", "RULE", "Turn a rule off. Repeatable.", repeats=True),
     Option("policy", "keep_going", "", "Record refusals and carry on; then exit with 1."),
     Option("reporting", "fail_on", "RULE", "Exit with 1 if a rule is met; `note` is any. Repeatable.", repeats=True),
+    Option("reporting", "require_npu", "", "Exit with 1 if nothing was computed on the device."),
     Option("reporting", "baseline", "REPORT.json", "Accept the findings of an earlier report."),
     Option("reporting", "report", "FILE", "Write a .json or .html report. Repeatable.", repeats=True),
     Option("reporting", "format", "text|github", "How to print findings."),

@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -53,7 +54,7 @@ def test_keep_going_finds_everything_in_one_run(tmp_path):
     ]
     assert report()["version"] == 1 and report()["findings"][0]["file"] == str(tmp_path / "job.py")
     assert "job.py:4\n  error [float64-kernel] repeat_interleave has no kernel for DT_DOUBLE (3 times)" in done.stderr
-    assert done.stderr.endswith("drynpu: 3 errors, 2 notes; peak memory npu:0 68.0 MiB of 32.0 MiB\n")
+    assert "\ndrynpu: 3 errors, 2 notes; peak memory npu:0 68.0 MiB of 32.0 MiB; ran " in done.stderr
 
 
 def test_a_caught_refusal_leaves_the_status_alone_and_an_allowed_rule_is_silent():
@@ -70,7 +71,9 @@ def test_a_caught_refusal_leaves_the_status_alone_and_an_allowed_rule_is_silent(
 def test_a_clean_run_gets_one_line():
     program = "import torch; scaler = torch.npu.amp.GradScaler(); print(scaler.scale(torch.rand(2).npu()))"
     done = dry_run(program, env={"TORCH_NPU_WARNING_DISABLE": 1})
-    assert done.stderr == "drynpu: no findings; peak memory npu:0 2.0 MiB of 60.96 GiB\n"
+    assert re.fullmatch(
+        r"drynpu: no findings; peak memory npu:0 2.0 MiB of 60.96 GiB; ran \d+ operator calls\n", done.stderr
+    )
 
 
 def test_a_tensor_may_outlive_drynpus_modules_at_exit():

@@ -54,9 +54,10 @@ PORTING_RULES = (
         "NCCL does not serve an NPU", 'Use "hccl", or torch.distributed.get_default_backend_for_device(device).',
     ),
     Rule(
-        "gloo-on-npu", "note", "source", "pytorch/pytorch, ProcessGroupGloo.cpp",
-        "{detail} gave npu tensors to a gloo group",
+        "gloo-on-npu", "error", "source", "pytorch/pytorch, ProcessGroup.hpp; torch_npu adds no gloo for the npu",
+        "a gloo group was given npu tensors",
         'Start the group with "hccl"; in Lightning, DDPStrategy(process_group_backend="hccl").',
+        "No backend type associated with device type npu", has_result=False,
     ),
     Rule(
         "data-parallel", "note", "docs", "Ascend/pytorch, the native API tables",

@@ -18,6 +18,7 @@ from drynpu.compile import ahead_of_time
 from drynpu.compile.backends import VENDOR_BACKENDS, graph_backend
 from drynpu.determinism import patches as determinism_patches
 from drynpu.determinism import scope
+from drynpu.findings import record
 from drynpu.patching import COMPILE, INDUCTOR, RANDOM_REPLAY, patch
 
 
@@ -256,7 +257,10 @@ def _call_on_aliases(output_code: Any) -> None:
 
     def call_with_placement(self: Any, inputs: list[Any]) -> Any:
         placement = self.fx_kwargs.get("npu_placement")
-        return call(self, inputs) if placement is None else run_on_host(partial(call, self), placement, inputs)
+        if placement is None:
+            return call(self, inputs)
+        record.count_call("other_operators")
+        return run_on_host(partial(call, self), placement, inputs)
 
     output_code.CompiledFxGraph.__call__ = call_with_placement
 

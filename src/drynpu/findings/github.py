@@ -27,6 +27,8 @@ def log_lines(report: Report) -> Iterator[str]:
         message = f"{finding.message} ({text.counted(finding.count, 'time')}). {finding.cure}"
         message += f" [{finding.rule}] at {text.place_of(finding)}"
         yield f"::{_level(finding)} {listed}::{_escape(message)}"
+    if report.incomplete or (report.npu_required and not report.exercised):
+        yield f"::error title=drynpu::{_escape(text.headline(report))}"
     yield from text.last_lines(report)
 
 

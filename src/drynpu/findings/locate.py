@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import chain
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 Place = tuple[str, int]
 _Line = tuple[str, int, str]  # with the name of its module
@@ -41,6 +41,17 @@ def places(inner: Iterable[Place] = ()) -> tuple[Place, Place]:
     function that is being traced.
     """
     return _innermost(chain(map(_with_module, inner), _stack()))
+
+
+def caller_of_ours() -> Literal["user", "library", "torch"]:
+    """Whose code has called drynpu, be it through the standard library."""
+    for frame in frames():
+        module = str(frame.f_globals.get("__name__"))
+        if module.partition(".")[0] == "torch":
+            return "torch"
+        if (kind := _kind(frame.f_code.co_filename, module)) != _SKIPPED:
+            return "user" if kind == _USER else "library"
+    return "torch"
 
 
 def frames_to_the_users(innermost: FrameType | None) -> int | None:

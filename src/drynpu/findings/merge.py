@@ -56,7 +56,17 @@ class _Merger:
                     self._report.memory.append(_card_use(entry, process["pid"], words))
             else:
                 count = counts[entry["slot"]] if entry["slot"] < len(counts) else 0
-                self._add(entry, max(count, 1), process["rank"] or "", can_fail)
+                if "finding" in entry:
+                    self._add(entry, max(count, 1), process["rank"] or "", can_fail)
+                elif count:
+                    self._add_calls(entry["calls"], entry["name"], count)
+
+    def _add_calls(self, kind: str, name: str, count: int) -> None:
+        if name:
+            counts = vars(self._report.exercised)[kind]
+            counts[name] = counts.get(name, 0) + count
+        else:
+            self._report.exercised.other_operators += count
 
     def _add(self, entry: dict[str, Any], count: int, rank: str, can_fail: bool) -> None:
         new = Finding(count=0, **entry["finding"])

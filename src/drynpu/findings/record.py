@@ -1,6 +1,7 @@
 """One process's findings, written so that they outlive a crash.
 
-A finding is described once, in a line of `.jsonl`; its count and each card's memory live in mapped files.
+A finding is described once, in a line of `.jsonl`; its count, the counts of calls and each card's memory live in
+mapped files.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from drynpu.ascend.rule import Rule
 from drynpu.errors import say
@@ -26,7 +27,9 @@ from drynpu.findings.policy import Policy
 
 MAX_FINDINGS = 10_000  # distinct ones in a process; later ones are counted by rule, with no line
 TIMELINE_WORDS = 4 + 3 * 512 + 1  # Timeline in the native core
-_SPARE_SLOTS = 1000
+_SPARE_SLOTS = 1000  # for those, and for the counts of calls
+
+CallKind = Literal["fused_operators", "collectives", "other_operators"]
 _last = threading.local()
 
 
@@ -41,6 +44,7 @@ class Recorder:
         self._stem = folder / f"{os.getpid()}-{uuid.uuid4().hex[:8]}"
         self._rank = os.environ.get("RANK")
         self._slots: dict[tuple[Any, ...], tuple[int, bool]] = {}
+        self._call_counts: dict[tuple[str, str], memoryview] = {}
         self._lock = threading.RLock()
         self._has_begun = self._has_failed = False
 
@@ -63,6 +67,20 @@ class Recorder:
         with self._or_tell_the_launcher():
             self._write(card=card, capacity=capacity)
             return self._mapped(f"card{card}", TIMELINE_WORDS)
+        return None
+
+    def count_call(self, kind: CallKind, name: str) -> None:
+        if counter := self._call_counts.get((kind, name)) or self.counter_of_calls(kind, name):
+            counter[0] += 1
+
+    def counter_of_calls(self, kind: CallKind, name: str = "") -> memoryview | None:
+        """One word, which the native core may raise too."""
+        with self._or_tell_the_launcher():
+            if (kind, name) not in self._call_counts:
+                counter = self._counts[len(self._slots) :][:1]
+                self._write(slot=len(self._slots), calls=kind, name=name)
+                self._slots[kind, name], self._call_counts[kind, name] = (len(self._slots), False), counter
+            return self._call_counts[kind, name]
         return None
 
     def _describe(self, rule: Rule, message: str, subject: str, place: Place, library: Place, test: str) -> bool:
@@ -89,6 +107,7 @@ class Recorder:
 
     @cached_property
     def _counts(self) -> memoryview:
+        self._write()  # a count with no `.jsonl` beside it would be taken for a loss
         return memoryview(self._mapped("counts", MAX_FINDINGS + _SPARE_SLOTS)).cast("q")
 
     @contextlib.contextmanager
@@ -111,7 +130,7 @@ class Recorder:
     def _write(self, **entry: Any) -> None:
         entries = [entry] if self._has_begun else [{"pid": os.getpid(), "rank": self._rank}, entry]
         with open(f"{self._stem}.jsonl", "a", encoding="ascii") as file:
-            file.write("".join(json.dumps(entry) + "\n" for entry in entries))
+            file.write("".join(json.dumps(entry) + "\n" for entry in entries if entry))
         self._has_begun = True
 
     def _mapped(self, suffix: str, words: int) -> mmap.mmap:
@@ -157,6 +176,11 @@ def add(rule: Rule, subject: str, message: Callable[[], str], traced: Iterable[P
 def take_counter() -> list[int]:
     """The address of the count that this thread has just raised, if it has: the native core raises it for repeats."""
     return list(vars(_last).pop("counter", ()))
+
+
+def count_call(kind: CallKind, name: str = "") -> None:
+    if _recorder:
+        _recorder.count_call(kind, name)
 
 
 def _after_fork() -> None:

@@ -49,6 +49,19 @@ class BaselineEntry:
 
 
 @dataclass
+class Exercised:
+    """Counts of calls."""
+
+    fused_operators: dict[str, int] = field(default_factory=dict)
+    collectives: dict[str, int] = field(default_factory=dict)
+    other_operators: int = 0
+
+    def __bool__(self) -> bool:
+        """Whether anything was computed."""
+        return bool(self.fused_operators or self.collectives.keys() - {"barrier"} or self.other_operators)
+
+
+@dataclass
 class Scanned:
     files: int
     skipped: dict[str, str]  # why, by file
@@ -64,6 +77,8 @@ class Report:
     kept_going: bool = False  # past a refusal
     incomplete: str | None = None  # why findings may be missing
     no_longer_found: list[BaselineEntry] = field(default_factory=list)
+    exercised: Exercised = field(default_factory=Exercised)
+    npu_required: bool = False
     scanned: Scanned | None = None
 
     def new_findings(self) -> list[Finding]:

@@ -17,6 +17,7 @@ from drynpu.findings.report import REPORT_VERSION, Finding, Report
 from drynpu.findings.report_file import ReportFile
 from drynpu.masking import Secrets
 from drynpu.options import spelled, variables_of
+from drynpu.settings import is_on
 from drynpu.version import __version__
 
 _UNFINISHED = "the run has not ended, or it ended before it could report"
@@ -38,8 +39,10 @@ class Reporting:
         format: str | None = None,
         fail_on: Sequence[str] | None = None,
         baseline: str | None = None,
+        require_npu: bool | None = None,
         formats: Sequence[str] = ("text", "github"),
     ) -> None:
+        self._requires_npu = require_npu is not None and is_on("DRYNPU_REQUIRE_NPU", require_npu)  # a scan has none
         # Taken out, or a launcher inside the job would write to the same files, and fail for the whole job's reasons.
         variables = {name: os.environ.pop(name, "") for name in variables_of("reporting")}
         baseline = baseline if baseline is not None else variables["DRYNPU_BASELINE"] or None
@@ -71,7 +74,9 @@ class Reporting:
             finding.path = finding.file and portable_paths(finding.file, self._roots)[0]
             finding.cure = spelled(finding.cure)
             self._mask(finding)
-        report.exit_status = report.exit_status or int(any(finding.fails for finding in report.findings))
+        report.npu_required = self._requires_npu
+        fails = any(finding.fails for finding in report.findings) or (self._requires_npu and not report.exercised)
+        report.exit_status = report.exit_status or int(fails)
 
     def _mask(self, finding: Finding) -> None:
         finding.message = self._secrets.mask(finding.message)

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
-from drynpu.findings.report import Finding, Report
+from drynpu.findings.report import Exercised, Finding, Report
 from drynpu.options import spelled
 
 MAX_SHOWN = 30  # findings in a run's summary; a report file has them all
+_MAX_NAMED = 5  # fused operators, and collectives, in the last line
 
 
 def format_size(size: float) -> str:
@@ -52,8 +53,21 @@ def _what_ran(report: Report) -> Iterator[str]:
             for use in report.fullest_cards()
         )
         yield f"peak memory {', '.join(peaks)}"
+        yield _calls(report.exercised)
+    elif report.exercised:
+        yield _calls(report.exercised)
     elif not report.incomplete:
         yield "the npu was not used"
+
+
+def _calls(exercised: Exercised) -> str:
+    parts = []
+    for noun, counts in (("fused operator call", exercised.fused_operators), ("collective", exercised.collectives)):
+        names = [f"{name} {counts[name]:,}" for name in sorted(counts, key=lambda name: (-counts[name], name))]
+        listed = ", ".join([*names[:_MAX_NAMED], "..."] if names[_MAX_NAMED:] else names)
+        parts += [f"{counted(sum(counts.values()), noun)} ({listed})"] if counts else []
+    others = counted(exercised.other_operators, "other operator call" if parts else "operator call")
+    return f"ran {', '.join([*parts, others])}" if exercised else "nothing was computed on the npu"
 
 
 def remarks(report: Report, most: int | None = None) -> Iterator[str]:
@@ -67,6 +81,8 @@ def remarks(report: Report, most: int | None = None) -> Iterator[str]:
         yield f"... and {len(report.no_longer_found) - most} more of the baseline no longer occur"
     if rules := sorted({finding.rule for finding in report.findings if finding.fails and not finding.kept_going}):
         yield f"the exit status is not 0 because of {', '.join(rules)}"
+    if report.npu_required and not report.exercised:
+        yield spelled("nothing was computed on the npu, which --require-npu demands. Did the program find the device?")
 
 
 def summary(report: Report, by_test: bool = False) -> Iterator[str]:

@@ -9,6 +9,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from drynpu import core
+from drynpu.findings import record
 from drynpu.hccl import bridge, checks
 from drynpu.hccl.communicator import Communicator
 from drynpu.hccl.options import Options, call_timeout, connect_timeout
@@ -66,6 +68,8 @@ class Group:
         timeout, self.extra_time = (timeout or self._timeout) + self.extra_time, timedelta(0)
         results = request.outputs or request.inputs
         job = self.communicator.prepare(request, timeout, card)
+        if not core.native.in_kernel():
+            record.count_call("collectives", request.name)
         self._batch = batch
         stream = self._streams[request.peer if request.is_message and not batch else None]
         promise, work = bridge.new_promise(results, job.card, stream, batch and batch.promise)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import ModuleType
@@ -13,11 +14,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from drynpu import compat
+from drynpu import compat, enforce
+from drynpu.ascend.rules import RULES
 from drynpu.hccl import functions
 from drynpu.patching import patch
 
 GROUPS = "an hccl process group"
+
+_COLLECTIVE = re.compile(r"_?(all_?(reduce|gather|to_?all)|broadcast|reduce|gather|scatter|send|recv)")
 
 
 def apply() -> None:
@@ -28,6 +32,7 @@ def apply() -> None:
     patch("torch.distributed.nn.functional", "the gradient of _all_gather_base", _differentiate_all_gather_base)
     patch("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler on the npu", _scale_on_the_card_by_default)
     patch("torch.distributed.pipelining.stage", "pipelining on the npu", _let_pipeline_stages_greet)
+    _note_data_parallel()
 
 
 def add_backend_members(names: Iterable[str], find_member: Callable[[Any, str], Any]) -> None:
@@ -60,11 +65,48 @@ def _make_hccl_the_default_of_its_groups(_: Any) -> None:
     @functools.wraps(new_group)
     def new_group_with_default(*args: Any, **kwargs: Any) -> Any:
         group, store = new_group(*args, **kwargs)
-        if "npu:hccl" in distributed_c10d._world.pg_backend_config.get(group, ""):
+        backends = distributed_c10d._world.pg_backend_config.get(group, "")
+        if "npu:hccl" in backends:
             group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+        elif "gloo" in backends:
+            _report_groups_without_the_card()
         return group, store
 
     distributed_c10d._new_process_group_helper = new_group_with_default
+
+
+def _note_data_parallel() -> None:
+    """It spreads a module over the cards whenever there are any, with CUDA's means."""
+    initialize = torch.nn.DataParallel.__init__
+
+    @functools.wraps(initialize)
+    def noting(*args: Any, **kwargs: Any) -> None:
+        enforce.refuse("data-parallel")
+        initialize(*args, **kwargs)
+
+    torch.nn.DataParallel.__init__ = noting  # type: ignore[method-assign]
+
+
+@functools.cache
+def _report_groups_without_the_card() -> None:
+    """torch refuses npu tensors to a gloo group, in C++. Once there is such a group, that is a finding as well."""
+
+    def reporting(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except RuntimeError as error:
+                if not str(error).startswith(RULES["gloo-on-npu"].card_says):
+                    raise
+                raise enforce.refusal("gloo-on-npu") or error from None
+
+        return call
+
+    for name in [name for name in vars(dist.ProcessGroup) if _COLLECTIVE.match(name)]:
+        setattr(dist.ProcessGroup, name, reporting(getattr(dist.ProcessGroup, name)))
+    for name in ("_verify_params_across_processes", "_broadcast_coalesced"):  # DDP's first steps
+        setattr(dist, name, reporting(getattr(dist, name)))
 
 
 def _differentiate_all_gather_base(functional: ModuleType) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,12 +15,15 @@ from torch.autograd import forward_ad
 from drynpu import core
 from drynpu.ascend.operators import FAIL_IN_BACKWARD, NAMESPACES
 from drynpu.core.kernel_scope import one_kernel
+from drynpu.findings import record
 from drynpu.ops.call import NULL_ARGUMENT, Call, Out
 from drynpu.ops.registry import Backward, Operator
 from drynpu.rules import evaluator
 
 # The vendor gives these operators no autocast policy: they take what they are handed. So must their formulas.
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_COMPUTE_NOTHING = ("get_npu_format", "empty_with_format")
 
 
 def _tensors(arguments: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
@@ -99,7 +102,21 @@ class Kernels:
 
     def compute(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self.begin(args, kwargs)
-        return self.operator.formula(call) if self.operator.only_delegates else self.run_formula(call)
+        if self.operator.only_delegates:
+            return self.operator.formula(call)
+        results = self.run_formula(call)
+        # A composite's kernel also runs while it is traced.
+        if not (call.is_nested or torch._C._get_dispatch_mode(_FAKE)):
+            self.count()
+        return results
+
+    @cached_property
+    def count(self) -> Callable[[], None]:
+        if (name := self.operator.name) in _COMPUTE_NOTHING:
+            return lambda: None
+        if NAMESPACES[name] == "aten":
+            return partial(record.count_call, "other_operators")
+        return partial(record.count_call, "fused_operators", name)
 
     @one_kernel
     def run_formula(self, call: Call) -> Any:

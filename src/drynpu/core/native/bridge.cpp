@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include "dispatch/boxed_kernel.h"
+#include "dispatch/call_count.h"
 #include "dispatch/gates.h"
 #include "dispatch/kernel_scope.h"
 #include "dispatch/primitives.h"
@@ -69,10 +70,12 @@ TORCH_LIBRARY_FRAGMENT(drynpu, library) {
   library.def("enter_kernel", enter_kernel);
   library.def("leave_kernel", leave_kernel);
   library.def("in_kernel", in_kernel);
+  library.def("count_operators_at", [](int64_t address) { operator_count = reinterpret_cast<int64_t*>(address); });
   library.def("notice", [](Text text) { notice(text.c_str()); });
 
   library.def("initialize", initialize_cards);
   library.def("require_lazy_init", [] { torch::utils::set_requires_device_init(kNpu, true); });
+  library.def("require_cuda_init", [] { torch::utils::set_requires_device_init(c10::kCUDA, true); });
   library.def("card_count", [] { return int64_t{card_count()}; });
   library.def("current_card", [] { return int64_t{current_card()}; });
   library.def("set_current_card", [](int64_t card) { set_current_card(narrow(card)); });

@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, reduce, wraps
+from functools import cache, partial, reduce, wraps
 from types import ModuleType
 from typing import Any
 
@@ -23,7 +23,7 @@ from drynpu.npu.profiler.folders import tensorboard_trace_handler
 from drynpu.npu.profiler.options import ProfilerActivity
 from drynpu.npu.profiler.profile import _KinetoProfile, profile
 from drynpu.npu.profiler.schedule import ProfilerAction, Schedule
-from drynpu.npu.transfer import libraries
+from drynpu.npu.transfer import libraries, traps
 from drynpu.npu.transfer.arguments import (
     converting_backends,
     converting_class,
@@ -31,6 +31,7 @@ from drynpu.npu.transfer.arguments import (
     dropping_cuda_config,
 )
 from drynpu.patching import patch, require
+from drynpu.state.properties import _NPUDeviceProperties
 
 _ASK_FOR_THE_GPU_TYPE = [
     f"torch._inductor.{name}" for name in ("utils", "autotune_process", "fx_passes.joint_graph", "fx_passes.post_grad")
@@ -60,6 +61,7 @@ def _transfer(_: Any) -> None:
     _replace_profiler()
     _disable_scripting()
     _keep_compilers_off_cuda()
+    patch("torch", "noting what the transfer leaves", _watch_for_traps)
     if torch.distributed.is_available():
         _convert_distributed()
     libraries.run_in(_without_cuda)
@@ -212,6 +214,38 @@ def _advise_a_capability() -> None:
 def _convert_pipeline_stages(stage: ModuleType) -> None:
     _convert(stage.PipelineStage, "__init__")
     _convert(stage, "build_stage")
+
+
+def _watch_for_traps(_: Any) -> None:
+    """Not the vendor's: these only add notes, for what its transfer leaves."""
+    # Dynamo is to know torch's functions as they are now, and to trace through what wraps them from here on.
+    torch._dynamo.trace_rules.get_torch_obj_rule_map()
+    cuda: Any = torch.cuda
+
+    def watch(owner: object, name: str, check: traps.Check) -> None:
+        setattr(owner, name, traps.watched(getattr(owner, name), check))
+
+    for module in (cuda, cuda.memory, cuda.nvtx):
+        for name in traps.functions_left_to_cuda(module):
+            watch(module, name, partial(traps.note, "cuda-api", f"{module.__name__}.{name}"))
+    for name in ("is_autocast_enabled", "get_autocast_gpu_dtype"):
+        watch(torch, name, partial(traps.check_autocast_question, name))
+    for owner in (torch.Tensor, torch.nn.Module):
+        watch(owner, "cuda", traps.check_moving)
+    watch(torch.Tensor, "type", traps.check_type)
+    for name in ("load", "from_file"):
+        watch(torch, name, traps.check_file_name)
+    watch(cuda, "get_device_capability", partial(traps.check_capability, "torch.cuda.get_device_capability"))
+    for name in ("major", "minor"):
+        setattr(_NPUDeviceProperties, name, property(partial(traps.note, "cuda-capability", f"a device's {name}")))
+    for dotted in ("torch.backends.cudnn", "torch.backends.cuda.matmul"):
+        watch(type(pkgutil.resolve_name(dotted)), "__setattr__", partial(traps.check_setting, dotted))
+    cuda._lazy_init = traps.noting_unconverted_devices(cuda._lazy_init)
+    watch(os, "putenv", traps.check_variable)
+    traps.watch_variables()
+    variable: Any = torch._dynamo.variables.TensorVariable
+    if is_cuda := getattr(variable, "method_attr_is_cuda", None):
+        variable.method_attr_is_cuda = lambda *args: traps.answer_traced_is_cuda(is_cuda, *args)
 
 
 @contextmanager

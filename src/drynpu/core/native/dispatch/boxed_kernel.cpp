@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "dispatch/call_count.h"
 #include "profile.h"
 #include "streams/generator.h"
 #include "streams/waits.h"
@@ -119,6 +120,9 @@ void run(const OperatorInfo& info, c10::DispatchKeySet host_key, c10::Stack& sta
     *generator = draw_host_generator(generator->isNone() ? default_generator(call.card()) : generator->toGenerator());
   }
   compute(info, host_key, call.dtypes(), stack);
+  if (info.computes) {
+    count_operator();
+  }
   const std::span<c10::IValue> results(stack.end() - info.result_count, stack.end());
   if (info.layout != Layout::kTorchs) {
     lay_out(info.op.schema(), info.layout, results, info.follows_inputs && call.has_rearranged());
@@ -161,7 +165,8 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
       runs_on_host(!op.schema().name().starts_with("aten::") || choice_for(op.operator_name(), "host-fallback") != ""),
       conversion(conversion_named(choice_for(op.operator_name(), "convert"))),
       layout(layout_of(op.operator_name())),
-      follows_inputs(op.hasTag(at::Tag::pointwise) || matrix_work == MatrixWork::kAttention) {
+      follows_inputs(op.hasTag(at::Tag::pointwise) || matrix_work == MatrixWork::kAttention),
+      computes(op.schema().name() != "aten::_local_scalar_dense") {
   const c10::FunctionSchema& schema = op.schema();
   for (size_t position = 0; position < argument_count; ++position) {
     const c10::Argument& argument = schema.arguments()[position];

@@ -44,6 +44,7 @@ struct OperatorInfo {
   Conversion conversion;
   Layout layout;
   bool follows_inputs; // the CPU gives its result their layout
+  bool computes; // and does not only read a value back
   std::vector<Argument> arguments;
 
  private:

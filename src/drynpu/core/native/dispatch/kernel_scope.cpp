@@ -3,6 +3,7 @@
 #include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/function.h>
 
+#include "dispatch/call_count.h"
 #include "memory/allocator.h"
 
 namespace drynpu {
@@ -78,7 +79,11 @@ void leave_kernel(int64_t mark, at::TensorList results) {
   }
 }
 
-KernelScope::KernelScope(const at::Tensor& argument) : wrapped_(is_wrapper(argument)), mark_(enter_kernel()) {
+KernelScope::KernelScope(const at::Tensor& argument) : wrapped_(is_wrapper(argument)) {
+  if (!wrapped_) {
+    count_operator();
+  }
+  mark_ = enter_kernel();
   scopes_on_wrappers += wrapped_;
 }
 

@@ -11,6 +11,7 @@
 #include <ATen/ops/sub_ops.h>
 
 #include "dispatch/boxed_kernel.h"
+#include "dispatch/call_count.h"
 #include "streams/waits.h"
 
 namespace drynpu {
@@ -60,6 +61,9 @@ class UnboxedKernel<Op, Result(Arguments...)> {
     std::tuple<decltype(lend(call, next, arguments))...> lent{lend(call, next, arguments)...};
     call.check_devices();
     Result result = std::apply([&](auto&... values) -> Result { return compute(info, values...); }, lent);
+    if (info.computes) {
+      count_operator();
+    }
     if constexpr (std::is_reference_v<Result>) { // in place
       call.write_back();
       return first;

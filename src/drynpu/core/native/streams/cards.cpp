@@ -36,10 +36,11 @@ int count_visible(const char* ids) {
 
 [[noreturn]] void refuse_card(int index) {
   const char* visible = std::getenv("ASCEND_RT_VISIBLE_DEVICES");
+  const char* prefix = std::getenv("DRYNPU_OPTION_PREFIX"); // see options.py
   TORCH_CHECK(
       false, "Invalid device ID: npu:", index, " was asked for and ", card_count(), " NPU(s) are visible. ",
       visible ? c10::str("ASCEND_RT_VISIBLE_DEVICES is '", visible, "'; it takes ids in ascending order. ") : "",
-      "drynpu simulates ", installed_cards, " card(s); --devices or DRYNPU_DEVICES sets the number.");
+      "drynpu simulates ", installed_cards, " card(s); ", prefix ? prefix : "--", "devices or DRYNPU_DEVICES sets the number.");
 }
 
 } // namespace
