@@ -36,6 +36,7 @@ class Outcome:
     wrong_value: bool = False  # an assertion failed, as opposed to an error on the way
     repeats: bool = True
     in_api: bool = False  # the error came out of the API
+    has_died: bool = False  # it crashed or hung
     cause: str = ""  # the API, another, a limit or unknown
     # Of the API's calls in it
     calls: int = 0
@@ -98,7 +99,7 @@ def _run_until_a_crash(worker: Worker, pending: list[Job], ran: Ran, timeout: fl
             running = None
         elif kind == "died" and pending:
             ran.outcomes.append(
-                failing or Outcome(job, running, "failed" if running else "unloadable", event["message"])
+                failing or Outcome(job, running, "failed" if running else "unloadable", event["message"], has_died=True)
             )
         if kind == "finished" or (kind == "died" and pending and running is None):
             pending.remove(job)

@@ -66,4 +66,4 @@ def _cause(bench: Bench, outcome: Outcome, replays: list[Outcome]) -> str:
         # The test saw something. It is not the API's doing only if each of the API's calls was seen to be right.
         is_cleared = any(one.on_device == one.calls == outcome.calls for one in replays)
         return "another" if is_cleared else "unknown"
-    return "another" if outcome.place and not outcome.in_api else "unknown"
+    return "unknown" if outcome.in_api or outcome.has_died else "another"

@@ -159,7 +159,8 @@ def _run_unittest(cls: type[unittest.TestCase], name: str) -> None:
     result = _Result()
     unittest.TestSuite([cls(name)]).run(result)  # a suite, for setUpClass and setUpModule
     if result.raised:
-        raise result.raised[0]
+        error = result.raised[0]
+        raise error.__cause__ if type(error) is Exception and error.__cause__ else error  # torch adds the sample's name
     if result.skipped or result.expectedFailures:
         raise unittest.SkipTest(result.skipped[0][1] if result.skipped else "it is an expected failure")
 

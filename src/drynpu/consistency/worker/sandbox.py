@@ -82,6 +82,7 @@ def enter(scratch: str) -> None:
         {f"{scheme}_proxy": _DEAD_PROXY for scheme in ("http", "https", "ftp", "all")},
         no_proxy="localhost,127.0.0.1,::1",
         PYTHONPATH=os.pathsep.join(filter(None, [site, os.environ.get("PYTHONPATH")])),
+        PYTORCH_PRINT_REPRO_ON_FAILURE="0",  # advice that would fill a test's message
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
         # Code that was compiled under a planted fault must not reach the user's cache.
         TORCHINDUCTOR_CACHE_DIR=os.path.join(scratch, "inductor"),
