@@ -8,6 +8,7 @@ import argparse
 import csv
 import json
 import os
+import random
 import resource
 import statistics
 import subprocess
@@ -19,11 +20,14 @@ from pathlib import Path
 TOOLS = Path(__file__).resolve().parent
 DRYNPU = [sys.executable, "-m", "drynpu"]
 FAULTS = ("wrong", "raises", "skips", "wrong")
+TIMEOUT = 180  # three times the default, so that a busy machine does not decide a verdict
 
 
 def apis_of(name: str) -> list[str]:
+    """Shuffled, always in the same way, so that the first of them are a random sample."""
     lines = (TOOLS / "verified_apis.tsv").read_text(encoding="utf-8").splitlines()[1:]
-    return [row["api"] for row in csv.DictReader(lines, delimiter="\t") if row["set"] == name]
+    apis = [row["api"] for row in csv.DictReader(lines, delimiter="\t") if row["set"] == name]
+    return random.Random(0).sample(apis, len(apis))
 
 
 def run(command: list[object], folder: Path, fault: str = "") -> subprocess.CompletedProcess[str]:
@@ -37,7 +41,7 @@ def run(command: list[object], folder: Path, fault: str = "") -> subprocess.Comp
 def verify(api: str, suite: Path, folder: Path, fault: str = "") -> dict:
     report = folder / ("planted.json" if fault else "sound.json")
     emit = [] if fault else ["--emit-test", folder / "test"]
-    done = run([*DRYNPU, "verify", api, "--tests", suite, "-o", report, *emit], folder, fault)
+    done = run([*DRYNPU, "verify", api, "--tests", suite, "--timeout", TIMEOUT, "-o", report, *emit], folder, fault)
     if not report.exists():
         return {"verdict": "error", "error": done.stderr[-300:], "emitted_test": None}
     return json.loads(report.read_text(encoding="utf-8"))["results"][0]
@@ -60,6 +64,7 @@ def score(api: str, suite: Path, folder: Path) -> dict:
         test = [*DRYNPU, "run", emitted["file"]]
         row["passes"] = run(test, folder).returncode == 0
         row["notices"] = "FAILED (" in run(test, folder, fault).stderr
+    row["timed out"] = any("it hung" in report.read_text(encoding="utf-8") for report in folder.glob("*.json"))
     return row
 
 
@@ -84,6 +89,7 @@ def summarise(rows: list[dict]) -> bool:
             if row not in good and name != "with an emitted test":
                 print(f"    {row['api']}: {row['verdict']}, and with `{row['fault']}` {row.get('planted', '-')}")
     print(f"faults that could not be planted: {[row['api'] for row in consistent if row not in planted]}")
+    print(f"with a check that timed out: {[row['api'] for row in rows if row['timed out']]}")
     print(
         *(f"median {key}: {statistics.median(row[key] for row in rows):.1f} s" for key in ("seconds", "cpu")), sep="; "
     )
@@ -95,11 +101,12 @@ def main() -> None:
     parser.add_argument("suite", type=Path)
     parser.add_argument("results", type=Path, help="a folder for each API's reports, test and score")
     parser.add_argument("--set", default="held-out", choices=["held-out", "tuning"])
+    parser.add_argument("--sample", type=int, metavar="N", help="a random N of the set")
     parser.add_argument("--only", nargs="+", metavar="API", help="these, in place of the set")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start no API after so long; exits with 3")
     options = parser.parse_args()
     deadline, rows = time.monotonic() + 60 * options.minutes, []
-    for api in options.only or apis_of(options.set):
+    for api in options.only or apis_of(options.set)[: options.sample]:
         kept = options.results.resolve() / api / "score.json"
         if not kept.exists():
             if time.monotonic() > deadline:

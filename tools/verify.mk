@@ -4,4 +4,4 @@
 SET ?= held-out
 score-verify: $(VENV)/.ready
 	$(if $(SUITE),,$(error set SUITE to the test folder of a PyTorch checkout))
-	$(BIN)/python tools/score_verify.py '$(SUITE)' build/score-verify --set $(SET)
+	$(BIN)/python tools/score_verify.py '$(SUITE)' build/score-verify --set $(SET) $(if $(SAMPLE),--sample $(SAMPLE))
