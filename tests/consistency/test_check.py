@@ -4,7 +4,14 @@ import pytest
 import torch
 
 from drynpu.consistency import environments
+from drynpu.consistency.checking.bench import Bench
+from drynpu.consistency.checking.convicting import Judge
+from drynpu.consistency.checking.limits import Limits
+from drynpu.consistency.checking.tests import explain
 from drynpu.consistency.environments import Environment
+from drynpu.consistency.results import Run
+from drynpu.consistency.running import Job, Outcome
+from drynpu.consistency.support import Support
 from drynpu.consistency.worker.operators import cases_of_operator
 
 # The APIs are ones that OpInfo lacks, which keeps these runs short.
@@ -127,6 +134,14 @@ def test_the_comparison_sees_a_wrong_value_dtype_or_gradient(fault, monkeypatch)
     monkeypatch.setattr(op, "op", lambda x: fault(torch.sin(x)) if x.is_npu else torch.sin(x))
     with pytest.raises(AssertionError):
         cases_of_operator({"test": "torch.sin", "dtypes": []}, "npu")["sin[float32]"]()
+
+
+@pytest.mark.parametrize(("has_died", "verdict"), [(True, "inconclusive"), (False, "inconsistent")])
+def test_an_operator_is_not_convicted_by_one_time_out(has_died, verdict):
+    bench = Bench(None, None, Judge("torch.sin", Limits(Support("A2", None), True), 1e-4), "torch", 60)
+    outcome = Outcome(Job("opinfo", "torch.sin"), "sin[float32]", "failed", has_died=has_died)
+    explain(bench, [outcome], [])
+    assert Run({}, True, [outcome]).verdict == verdict
 
 
 def test_a_card_is_used_if_it_works_and_simulated_if_not(tmp_path, monkeypatch, capsys):

@@ -56,6 +56,8 @@ def _cause(bench: Bench, outcome: Outcome, replays: list[Outcome]) -> str:
             return ""
     if outcome.on_cpu == "failed" or not outcome.repeats:
         return "another"
+    if is_opinfo and outcome.has_died:  # once, and perhaps in the CPU's half or on a busy machine
+        return "unknown"
     if is_opinfo:  # its samples are calls of the API itself
         return "another" if not outcome.wrong_value and is_about_placement(outcome.message) else "api"
     if outcome.moved and not outcome.wrong_value and (not outcome.in_api or is_about_placement(outcome.message)):
