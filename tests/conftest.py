@@ -11,6 +11,8 @@ settings.load_profile("quick")
 
 def pytest_configure():
     drynpu.activate(chip="910B3", devices=2, memory="62420MiB")
+    # torch boots the device, which it cannot do from the middle of one of the device's own modules.
+    import torch  # noqa: F401
 
 
 def pytest_collection_modifyitems(config, items):
