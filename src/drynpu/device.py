@@ -9,6 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch  # noqa: F401  (it boots the device, which cannot happen in the middle of one of the device's modules)
+
 _LINES = Path(__file__).with_name("old_names.tsv").read_text(encoding="utf-8").splitlines()[1:]
 # By old name, the module that has it today.
 MOVED = {

@@ -11,7 +11,7 @@ import torch
 
 import torch_npu
 from drynpu.device import MOVED
-from helpers import assert_same, python
+from helpers import assert_same, dry_run, python
 from whole_objects import whole_objects
 
 FOLDER = Path(__file__).with_name("old_checkpoints")
@@ -49,6 +49,11 @@ def test_an_old_checkpoint_needs_no_device():
         python(f"import torch; print(torch.load({str(FOLDER / 'format.pt')!r}, weights_only=False))").stdout
         == "FRACTAL_NZ\n"
     )
+
+
+def test_an_old_pickle_opens_before_torch_is_imported():
+    name = b"cdrynpu.device.ops.optimizers\nNpuFusedAdamW\n."
+    assert dry_run(f"import pickle; print(pickle.loads({name!r}).__name__)").stdout == "NpuFusedAdamW\n"
 
 
 def test_a_new_checkpoint_names_the_vendors_modules():
