@@ -22,6 +22,11 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {
     "BOR": torch.bitwise_or,
     "BXOR": torch.bitwise_xor,
 }
+# The card refuses to reduce these. For a run that goes on: the host has no arithmetic in them either.
+_COMPUTED_AS = {
+    **dict.fromkeys((torch.uint16, torch.uint32), torch.int64),
+    **dict.fromkeys((torch.float8_e4m3fn, torch.float8_e5m2), torch.float32),
+}
 
 
 def all_reduce(link: Link, tensors: Sequence[Tensor], op: str, factor: float | None) -> None:
@@ -47,6 +52,12 @@ def reduce(link: Link, tensor: Tensor, root: int, op: str, factor: float | None)
 
 def reduce_scatter(link: Link, outputs: Sequence[Tensor], sends: Parcels, op: str, factor: float | None) -> None:
     """Each rank collects the parts of its share, and combines them in the order of the ranks."""
+    if dtype := _COMPUTED_AS.get(outputs[0].dtype):
+        totals = [output.to(dtype) for output in outputs]
+        reduce_scatter(link, totals, [[part.to(dtype) for part in parcel] for parcel in sends], op, factor)
+        for output, total in zip(outputs, totals, strict=True):
+            output.copy_(total)
+        return
     if factor is not None:
         sends = [[(part * factor).to(part.dtype) for part in parcel] for parcel in sends]
     own = [part.reshape(-1) for part in sends[link.rank]]
@@ -75,12 +86,13 @@ def _native(op: str) -> str:
 def _prepared(tensor: Tensor, factor: float | None) -> Tensor:
     if tensor.dtype in (torch.bool, torch.uint8, torch.int16):  # the first two as on the card; gloo lacks the third
         tensor = tensor.int()
+    tensor = tensor.to(_COMPUTED_AS.get(tensor.dtype, tensor.dtype))
     return tensor if factor is None else tensor.copy_(tensor * factor)
 
 
 def _deliver(total: Tensor, output: Tensor, op: str, size: int) -> None:
     if op == "AVG" and total.is_floating_point():
-        total = torch.div(total, size, out=output)
+        total = torch.div(total, size, out=output if output.dtype == total.dtype else None)
     elif op == "AVG":
         total = total.div(size, rounding_mode="trunc")
     if total is not output:
