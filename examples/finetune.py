@@ -59,6 +59,7 @@ def train(make_model, token_ids, options, folder, checkpoint=None):
             learning_rate=3e-3,
             bf16=options.precision == "bf16",
             fp16=options.precision == "fp16",
+            optim="adamw_torch",  # the default is fused, and the card's GradScaler cannot step that in fp16
             logging_steps=1,
             disable_tqdm=True,
             report_to="none",

@@ -12,7 +12,8 @@ def findings_of(function, *args):
     found = Counter()
 
     def add(rule, subject, message, traced=()):
-        found[rule.name, subject, locate.places(traced)] += 1
+        if rule.name != "inductor-needs-triton":  # which is about compiling, and no call
+            found[rule.name, subject, locate.places(traced)] += 1
         return rule.has_result
 
     remembered = core.native.remember_verdicts(False)  # the core counts repeats on its own

@@ -1,9 +1,11 @@
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 
+from agreement import findings_of
+from helpers import dry_run
 from torch_npu.npu import _get_deterministic_level, set_deterministic_level
 from torch_npu.npu.npugraph_ex import scope
 
@@ -11,9 +13,9 @@ from torch_npu.npu.npugraph_ex import scope
 def test_the_setter_switches_torchs_flag_and_says_so():
     with pytest.warns(UserWarning, match="configured to 'True'"):
         set_deterministic_level(2)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
+    with pytest.warns(UserWarning, match="please do not use") as caught:
         set_deterministic_level(3)
+    assert len(caught) == 1
     assert torch.are_deterministic_algorithms_enabled() and _get_deterministic_level() == 3
     with pytest.warns(UserWarning, match="configured to 'False'"):
         set_deterministic_level(0)
@@ -36,6 +38,39 @@ def test_a_bad_level_changes_nothing(bad, error, start, level):
         with pytest.raises(error, match="supports configuring 0/1/2/3|is an integer"):
             use(bad)
     assert (_get_deterministic_level(), torch.are_deterministic_algorithms_enabled()) == (start, start > 0)
+
+
+def test_the_setter_takes_pythons_ints_alone(level):
+    level(True)
+    with pytest.raises(TypeError, match="vendor-signature"):
+        level(numpy.int64(3))
+    assert _get_deterministic_level() == 1
+
+
+def test_where_we_promise_more_than_the_card_a_note_says_so(level):
+    def noted(function, *args):
+        return {rule for rule, _, _ in findings_of(function, *args)[1]}
+
+    assert (noted(level, 2), noted(level, 3)) == ({"level-2-reach"}, set())
+    torch._dynamo.reset()
+    compiled, x = torch.compile(lambda x: x + 1, backend="eager"), torch.ones(1).npu()
+    assert noted(compiled, x) == noted(compiled, x) == set()
+    level(1)
+    assert noted(compiled, x) == {"level-unguarded"}
+
+
+@pytest.mark.slow
+def test_the_vendors_ascendc_backend_guards_the_level_and_its_default_needs_triton():
+    program = """
+        import torch
+        compiled = torch.compile(lambda x: x + 1, options={{"npu_backend": {!r}}})
+        for level in (1, 3):
+            torch.npu.set_deterministic_level(level)
+            compiled(torch.ones(2).npu())
+    """
+    default, ascendc = (dry_run(program.format(name)).stderr for name in ("default", "ascendc"))
+    for rule in ("[inductor-needs-triton]", "[level-unguarded]"):
+        assert rule in default and rule not in ascendc
 
 
 def test_scopes_nest_restore_and_stay_on_their_thread(level):

@@ -2,6 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from agreement import findings_of
+
 
 @pytest.mark.parametrize("low", [None, torch.bfloat16])
 def test_autocast_policies(low):
@@ -45,3 +47,28 @@ def test_a_static_scaler_keeps_its_scale():
     scaler = torch.npu.amp.GradScaler()
     scaler.load_state_dict(torch.npu.amp.GradScaler(8.0, 2.0, 0.5, 1, False).state_dict())
     assert [step(scaler, factor) for factor in (1.0, torch.inf)] == [(0.75, 8), (-torch.inf, 8)]
+
+
+def test_an_overflow_skips_the_optimizers_that_step_after_it(capsys):
+    weights = [torch.ones(1, device="npu", requires_grad=True) for _ in range(3)]
+    scaler = torch.npu.amp.GradScaler()
+    scaler.scale((weights[0] + weights[1] * torch.inf + weights[2]).sum()).backward()
+    for optimizer in [torch.optim.SGD([weight], lr=1) for weight in weights]:
+        scaler.step(optimizer)
+    scaler.update()
+    assert [weight.item() for weight in weights] == [0, 1, 1]
+    assert capsys.readouterr().out.count("Gradient overflow") == 2 and step(scaler, 1.0) == (0.75, 32768)
+
+
+def test_the_vendors_scaler_cannot_step_a_fused_optimizer_and_torchs_is_noted():
+    def train(scaler):
+        weight = torch.ones(1, device="npu", requires_grad=True)
+        scaler.scale(weight.sum()).backward()
+        scaler.step(torch.optim.AdamW([weight], lr=0.5, weight_decay=0, fused=True))
+        return weight.item()
+
+    with pytest.raises(TypeError, match="(?s)unexpected keyword argument 'grad_scaler'.*adamw_torch"):
+        train(torch.npu.amp.GradScaler())
+    for scaler in (torch.npu.amp.GradScaler(), torch.amp.GradScaler("npu")):
+        weight, found = findings_of(train, scaler)
+        assert weight == pytest.approx(0.5) and "fused-adamw-scale" in {rule for rule, _, _ in found}

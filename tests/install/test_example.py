@@ -55,3 +55,11 @@ def test_installed_outside_the_checkout(source, tmp_path):
     assert run(python, "-c", "import drynpu; print(drynpu.__file__)", cwd=tmp_path).stdout.startswith(str(site))
     assert not list(site.glob("torch_npu*"))
     run_example([tmp_path / "env/bin/drynpu"], tmp_path, "--steps", 6)
+
+
+@pytest.mark.slow
+def test_without_its_cure_the_example_meets_the_cards_error_in_fp16(tmp_path):
+    script = tmp_path / "finetune.py"
+    script.write_text((ROOT / "examples/finetune.py").read_text().replace('"adamw_torch"', '"adamw_torch_fused"'))
+    done = run(*DRYNPU, "run", script, "--model", tmp_path, "--precision", "fp16", status=1)
+    assert "unexpected keyword argument 'grad_scaler'" in done.stderr and 'optim="adamw_torch"' in done.stderr

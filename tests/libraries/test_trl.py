@@ -30,7 +30,7 @@ def test_the_losses_are_the_cpus(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"bf16": False, "fp16": True}, {"packing": True, "max_length": 16}],
+    [{}, {"bf16": False, "fp16": True, "optim": "adamw_torch"}, {"packing": True, "max_length": 16}],
     ids=["defaults", "fp16", "packing"],
 )
 def test_the_loss_falls(options, tmp_path):

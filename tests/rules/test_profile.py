@@ -35,6 +35,7 @@ LIMITS = {
     if row.effect in RULES and row.operator in DEFINED
 }
 EXAMPLES = {each.test.__name__: each for predicates in PREDICATES.values() for each in predicates}
+NOT_TRACED = {"narrow_nz_weight"}  # a traced tensor has no format
 KINDS = {"whole", "autocast", "convert", "placement", "other-chip", "layout"}
 
 
@@ -44,7 +45,7 @@ def faults_of(row):
         yield "no evidence"
     if row.effect not in RULES and row.effect.partition(":")[0] not in KINDS:
         yield "no such effect"
-    if set(row.dtypes) - {*CARD_NAMES, "given", "sparse", "channels_last"}:
+    if set(row.dtypes) - {*CARD_NAMES, "given", "sparse", "channels_last", "internal_format"}:
         yield "no such dtype"
     if namespace == "npu" and not is_vendor_name(f"torch_npu.{name.partition('.')[0]}"):
         yield "no such fused operator"
@@ -144,9 +145,15 @@ def test_a_row_fires_compiled(name):
 def test_a_predicates_example_fires(name, backend, monkeypatch):
     row, example = EXAMPLES[name].row, EXAMPLES[name].example
     monkeypatch.setattr(enforce, "SWITCHES", dict.fromkeys(enforce.SWITCHES, lambda: True))
+    monkeypatch.setattr(torch.npu.config, "allow_internal_format", row.effect == "nz-weight")
+    if backend and name in NOT_TRACED:
+        backend = "eager"
     torch._dynamo.reset()
     function = torch.compile(example, backend=backend) if backend else example
-    assert row.effect in rules_met(function, torch.ones(2, 4, 4, 4).npu())
+    if row.effect not in rules_met(function, torch.ones(2, 4, 4, 4).npu()):
+        assert backend
+        with pytest.raises(torch._dynamo.exc.TorchDynamoException):  # torch cannot compile this call on any device
+            function(torch.ones(2, 4, 4, 4))
 
 
 def backend():
@@ -168,7 +175,9 @@ def test_the_rows_of_collectives_fire():
         for row in (row for row in ROWS if row.operator.startswith("hccl::")):
             for dtype in (getattr(torch, name) for name in row.dtypes if hasattr(torch, name)):
                 tensor = torch.empty(2, dtype=dtype, device="npu")
-                assert row.effect in rules_met(COLLECTIVES[row.operator.removeprefix("hccl::")], tensor)
+                call = COLLECTIVES[row.operator.removeprefix("hccl::")]
+                # A failure that nothing has waited for would fail this process at its exit.
+                assert row.effect in rules_met(lambda x, call=call: call(x).wait(), tensor)
     finally:
         dist.destroy_process_group()
 

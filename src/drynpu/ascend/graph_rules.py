@@ -19,6 +19,25 @@ GRAPH_RULES = (
         "ERR00100 PTA call acl api failed",
     ),
     Rule(
+        "capture-aclop", "error", "source", "Ascend/pytorch, NPUGraphsUtils.h; vllm-project/vllm-omni 7280",
+        "{operator} takes one of the older kernels, which cannot be captured ({detail})",
+        "Keep jit_compile and torch.npu.config.allow_internal_format off, or move the call out of the capture.",
+        "Cannot run aclop operators during NPU graph capture. Current working aclop is {operator} ({detail}).",
+        _UNSUPPORTED,
+    ),
+    Rule(
+        "capture-unjoined", "error", "report", "vllm-project/vllm-ascend 13792",
+        "a capture ends before it has waited for a stream that branched off it",
+        "Call torch.npu.current_stream().wait_stream(side) before the capture ends.",
+        "capture_end: NPU function error: AclmdlRICaptureEnd, error code is 107025: a stream was not joined",
+        "ERR00100 PTA call acl api failed",
+    ),
+    Rule(
+        "graph-pinned-segments", "error", "source", _SOURCE,
+        "ACLGraph capture is not supported when pin_memory_expandable_segments=True.",
+        "Take that option out of PYTORCH_NPU_ALLOC_CONF.", "", _UNSUPPORTED,
+    ),
+    Rule(
         "capture-generator", "error", "source", "Ascend/pytorch, NPUGeneratorImpl.cpp",
         "{operator}", "Make, seed and position generators outside the captured code.", "", _UNSUPPORTED,
     ),

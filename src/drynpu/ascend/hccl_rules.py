@@ -1,4 +1,4 @@
-"""What HCCL refuses. An inferred rule is one that the vendor leaves to CANN, which is closed; its phrase is ours."""
+"""What HCCL refuses. An inferred rule is one that the vendor leaves to CANN; its phrase is ours."""
 
 from typing import Literal
 
@@ -16,6 +16,7 @@ _COMPUTABLE = {
     "hccl-reduce-op": "Use MIN or MAX for flags, or all_gather and combine.",
     "hccl-shared-card": "Call torch.npu.set_device(local_rank) first, and give drynpu enough cards with --devices.",
     "hccl-dtype": "View the tensor as a dtype that HCCL carries.",
+    "hccl-format-offset": "Send a clone of the slice, or keep each part in a tensor of its own.",
     "hccl-premul-dtype": "Multiply first, or reduce in float32.",
     "hccl-all-gather-coalesced": "Coalesce calls of all_gather_into_tensor.",
     **dict.fromkeys(("hccl-contiguous", "hccl-dense"), "Pass tensor.contiguous()."),
@@ -53,6 +54,7 @@ HCCL_RULES = (
     _refusal("hccl-premul-dtype", "PreMulSum Data type must be half, float, bfloat16 or double", _TYPE),
     _refusal("hccl-host-or-sparse", "Tensors must be NPU and dense", _TYPE),
     _refusal("hccl-contiguous", "Tensors must be contiguous", _TYPE),
+    _refusal("hccl-format-offset", "For a tensor of internal format, it's storage_offset must be 0", _UNSUPPORTED),
     _refusal("hccl-dense", "Tensors must be non-overlapping and dense", _TYPE),
     _refusal("hccl-empty-list", "Tensor list must be nonempty", _PARAMETER),
     _refusal("hccl-one-tensor", "Tensor list mustn't be larger than the number of available NPUs", _VALUE),

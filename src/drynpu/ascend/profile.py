@@ -23,7 +23,7 @@ class Facts:
     """The plain figures. A layer may replace any."""
 
     torch_npu_version: str = "2.13.0"
-    cann_version: str = "9.1.0"
+    cann_version: str = "9.2.0"
     # Ascend/pytorch, NPUCachingAllocator.cpp
     request_padding: int = 32
     block_unit: int = 512

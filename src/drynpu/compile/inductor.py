@@ -15,8 +15,9 @@ from torch._inductor import config
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
+from drynpu import enforce
 from drynpu.compile import ahead_of_time, memory, retarget, tracing, verdicts
-from drynpu.determinism import levels, scope
+from drynpu.determinism import guard, levels, scope
 from drynpu.determinism.patches import uses_card
 from drynpu.patching import INDUCTOR, require
 
@@ -38,7 +39,10 @@ def compile_graph(
         require(INDUCTOR)
         if V.aot_compilation is True:
             ahead_of_time.refuse_to_compile()
-        _check_backend(patches.get("npu_backend"))
+        if (backend := _backend_name(patches.get("npu_backend"))) == "ascendc":
+            guard.card_guards_too.set(True)
+        elif backend == "default":
+            enforce.refuse("inductor-needs-triton")
         # Random operators draw from the card's generator, as they do eagerly.
         patches["fallback_random"] = True
         patches["cpp_wrapper"] = False  # it changes no value, and the Python one charges the card
@@ -49,13 +53,15 @@ def compile_graph(
         return compile_fx(model, inputs, _at_level(level, inner_compile), patches or None, **options)
 
 
-def _check_backend(option: str | None) -> None:
+def _backend_name(option: str | None) -> str:
     for name in (option, getattr(config, "npu_backend", None), os.environ.get("TORCHINDUCTOR_NPU_BACKEND")):
         if name and name != "default":
-            if name not in NPU_BACKENDS:
-                message = f"unknown npu_backend {name!r}, so the default is used. The names: {', '.join(NPU_BACKENDS)}"
-                warnings.warn(message, stacklevel=2)
-            return
+            if name in NPU_BACKENDS:
+                return str(name)
+            message = f"unknown npu_backend {name!r}, so the default is used. The names: {', '.join(NPU_BACKENDS)}"
+            warnings.warn(message, stacklevel=2)
+            break
+    return "default"
 
 
 @contextlib.contextmanager

@@ -10,17 +10,26 @@ from typing import Any
 
 import torch
 
-from drynpu import compat
+from drynpu import compat, enforce
 from drynpu.determinism.levels import current_level
 
 _is_counted = ContextVar("is_counted", default=True)
+card_guards_too = ContextVar("card_guards_too", default=False)  # the frame that is being compiled
 
 
 def NPU_DETERMINISTIC_LEVEL(builder: Any, guard: Any, *, level: int) -> None:
     """Module-level, so that `aot_compile` can pickle it. Dynamo shows its name as the guard's type."""
     reason = f"torch_npu.npu._get_deterministic_level() == {level}"
+    # Between 0 and any other level torch's own flag changes, and Dynamo guards that on any device.
+    card_misses_it = level > 0 and _is_counted.get() and not card_guards_too.get()
+
+    def is_at_level(_: Any) -> bool:
+        if (now := current_level()) != level and now > 0 and card_misses_it and _is_counted.get():
+            enforce.refuse("level-unguarded")
+        return now == level
+
     # A lambda on the root manager is also run under skip_guard_eval_unsafe.
-    compat.add_lambda_guard(builder.guard_manager.root, lambda _: current_level() == level, reason)
+    compat.add_lambda_guard(builder.guard_manager.root, is_at_level, reason)
     builder.guard_manager.npu_counted_at_level = level if _is_counted.get() else None
 
 
@@ -32,6 +41,7 @@ def add_level_guard(guards: Any) -> None:
     from torch._dynamo.source import GlobalStateSource
 
     if not any(map(_is_level_guard, guards)):
+        card_guards_too.set(False)
         guards.add(GlobalStateSource().make_guard(partial(NPU_DETERMINISTIC_LEVEL, level=current_level())))
 
 
@@ -40,6 +50,7 @@ def install_npu_deterministic_level_guard() -> bool:
     context = torch._guards.TracingContext.try_get()
     if context is not None:
         add_level_guard(context.guards_context.dynamo_guards)
+        card_guards_too.set(True)
     return context is not None
 
 

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 
 import torch
 
+from drynpu import core, enforce
 from drynpu.determinism import capture, native
 
 HIGHEST_LEVEL = 3
+_FIRST_CANN_WITH_LEVEL_3 = (9, 2)
 _SETTER = "a call of set_deterministic_level"
 
 
@@ -34,9 +36,21 @@ def checked(level: int) -> int:
     return next(known for known in range(HIGHEST_LEVEL + 1) if known == level)  # a constant, also for Dynamo
 
 
+def _checked_as_the_vendor(level: int) -> int:
+    """It takes Python's ints, True among them, and no other integer."""
+    number = checked(int(level) if isinstance(level, bool) else level)
+    if not isinstance(level, int):
+        detail = f"an integer is required, not {type(level).__name__}"
+        enforce.refuse("vendor-signature", operator="set_deterministic_level", detail=detail, cure="Pass int(level).")
+    cann = core.profile().facts.cann_version
+    if number == HIGHEST_LEVEL and tuple(map(int, cann.split(".")[:2])) < _FIRST_CANN_WITH_LEVEL_3:
+        enforce.refuse("level-3-cann", detail=cann)
+    return number
+
+
 def set_deterministic_level(level: int) -> None:
     """Also switches `torch.use_deterministic_algorithms` to match, and warns when it does."""
-    level = checked(level)
+    level = _checked_as_the_vendor(level)
     if level != current_level():
         capture.refuse_if_lost(_SETTER)
         if capture.graph_being_traced() is not None:
@@ -51,6 +65,9 @@ def set_deterministic_level(level: int) -> None:
         )
         torch.use_deterministic_algorithms(level >= 1)
     _store(level)
+    if level == 2:
+        enforce.refuse("level-2-reach")
+    warnings.warn("With a level set, please do not use 'torch.use_deterministic_algorithms' any more.", stacklevel=2)
 
 
 capture.unscriptable(set_deterministic_level, _SETTER)

@@ -13,7 +13,7 @@ import torch
 
 from drynpu import core, enforce
 from drynpu.files import write_file
-from drynpu.state import devices, pools, streams
+from drynpu.state import allocator_config, devices, pools, streams
 from drynpu.state.capture import bad_argument, capture, misuse
 
 if TYPE_CHECKING:
@@ -53,6 +53,8 @@ class NPUGraph:
             raise TypeError(f"pool must come from graph_pool_handle() or NPUGraph.pool(), but is {pool!r}")
         if os.environ.get("TASK_QUEUE_ENABLE", "").strip() == "2" and os.environ.get("ASCEND_LAUNCH_BLOCKING") != "1":
             enforce.refuse("graph-task-queue")
+        if allocator_config.state.pinned_expandable:
+            enforce.refuse("graph-pinned-segments")
         if self._recording:
             misuse("This NPUGraph instance already owns a captured graph. Make another, or call reset().")
         stream = streams.current_stream()
@@ -69,9 +71,12 @@ class NPUGraph:
         if self._recorder is None or self._recorder is not capture.recorder:
             misuse("capture_end() called before capture_begin().")
         recording, self._recorder = self._recorder.recording, None
+        has_unjoined_stream = core.native.has_unjoined_stream()
         capture.stop()
         if streams.current_stream() != self._stream:
             misuse("Capture must end on the same stream it began on.")
+        if has_unjoined_stream:
+            enforce.refuse("capture-unjoined")
         self._recording = recording
 
     def replay(self) -> None:

@@ -17,6 +17,7 @@ from drynpu.findings.locate import places
 from drynpu.graphs.buffers import Buffers
 from drynpu.graphs.host_state import HostState, is_on_host
 from drynpu.graphs.steps import Draw, Generator, HostFunction, Recording, Step, call, convert, leaves
+from drynpu.rules.older_kernels import why_older
 from drynpu.state.devices import synchronize
 from drynpu.state.random import _get_generator
 
@@ -99,6 +100,9 @@ class Recorder(TorchDispatchMode):
                 "drynpu cannot capture npu_fusion_attention with dropout, which returns its seed as an int: "
                 "use npu_fusion_attention_v3."
             )
+        overload = op.name().removeprefix("aten::")
+        if not core.native.in_kernel() and (why := why_older(overload, arguments, tensors)):
+            enforce.refuse("capture-aclop", operator=name, detail=why)
         if is_transfer := name in ("copy_", "_to_copy") and bool(arguments.get("non_blocking")):
             self.buffers.view(arguments.get("src", arguments["self"]))  # read at each replay, even from the host
         written = {} if torch.Tag.inplace_view in op.tags else {id(each): each for each in _written(op, arguments)}

@@ -12,6 +12,7 @@ from drynpu.hccl import refusals
 from drynpu.hccl.refusals import refuse
 from drynpu.hccl.request import Request
 from drynpu.rules.evaluator import judge
+from drynpu.state.formats import internal_format_of
 
 _LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
@@ -39,6 +40,8 @@ def contiguous(request: Request, tensors: Sequence[Tensor]) -> None:
         if not any(tensor.is_contiguous(memory_format=layout) for layout in _LAYOUTS):
             refuse("hccl-contiguous", request)
             request.stage(tensor)
+        if tensor.storage_offset() and internal_format_of(tensor):
+            refuse("hccl-format-offset", request)
 
 
 def single(request: Request, tensors: Sequence[Tensor]) -> None:

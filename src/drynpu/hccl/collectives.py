@@ -18,6 +18,7 @@ from drynpu.hccl import checks, reductions
 from drynpu.hccl.link import Link, Parcels
 from drynpu.hccl.refusals import refuse
 from drynpu.hccl.request import Request, dtype_name
+from drynpu.state.options import are_compatible_impl_enabled
 
 
 @dataclass
@@ -155,7 +156,8 @@ def _gather(request: Request) -> Transfer:
     if request.rank != request.peer:
         return Transfer(sends, _nothing(request))
     _check_gathered(request)
-    warnings.warn("HCCL doesn't support gather: the card runs all_gather in its place.", stacklevel=1)
+    if not are_compatible_impl_enabled():
+        warnings.warn("HCCL doesn't support gather: the card runs all_gather in its place.", stacklevel=1)
     return Transfer(sends, _each(on_host(request.outputs)))
 
 

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
+
+from drynpu import enforce
 
 
 def is_hccl_available() -> bool:
@@ -51,6 +55,20 @@ def all_gather_into_tensor_uneven(
     if not _takes_part("all_gather_into_tensor_uneven", group, output, input):
         return None
     return _finish(_backend(group).all_gather_into_tensor_uneven(output, input, output_split_sizes or []), async_op)
+
+
+def without_group_dst(gather: Callable[..., Any], place: int) -> Callable[..., Any]:
+    """The vendor's `gather` and `gather_object` lack that argument, which torch's take in this place."""
+
+    @wraps(gather)
+    def as_the_vendors(*args: Any, **kwargs: Any) -> Any:
+        if "group_dst" in kwargs or len(args) > place:
+            detail = "got an unexpected keyword argument 'group_dst'"
+            cure = "Pass dst=torch.distributed.get_global_rank(group, rank)."
+            enforce.refuse("vendor-signature", operator=gather.__name__, detail=detail, cure=cure)
+        return gather(*args, **kwargs)
+
+    return as_the_vendors
 
 
 def _backend(group: Any) -> Any:

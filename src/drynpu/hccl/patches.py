@@ -28,6 +28,9 @@ def apply() -> None:
     # The vendor adds these to torch.distributed, and libraries probe for the first.
     dist.is_hccl_available = functions.is_hccl_available  # type: ignore[attr-defined]
     dist.reinit_process_group = functions.reinit_process_group  # type: ignore[attr-defined]
+    # It replaces these two with its own, on every backend.
+    dist.gather = functions.without_group_dst(dist.gather, 5)
+    dist.gather_object = functions.without_group_dst(dist.gather_object, 4)
     patch("torch", GROUPS, _make_hccl_the_default_of_its_groups)
     patch("torch.distributed.nn.functional", "the gradient of _all_gather_base", _differentiate_all_gather_base)
     patch("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler on the npu", _scale_on_the_card_by_default)

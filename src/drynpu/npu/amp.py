@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.amp.grad_scaler import OptState
 
+from drynpu import enforce
 from drynpu.core.kernel_scope import one_kernel
 from drynpu.npu import hardware
 from drynpu.state.devices import is_available
@@ -54,7 +57,7 @@ def custom_bwd(bwd: Callable[..., Any]) -> Any:
 
 
 class GradScaler(torch.amp.GradScaler):
-    """With `dynamic=False` the scale stays as given, and no step is skipped for an overflow."""
+    """One optimizer's overflow also skips those that step after it. With `dynamic=False` none is skipped."""
 
     get_npu_overflow_flag = staticmethod(hardware.get_npu_overflow_flag)
     clear_npu_overflow_flag = staticmethod(hardware.clear_npu_overflow_flag)
@@ -77,6 +80,7 @@ class GradScaler(torch.amp.GradScaler):
             raise ValueError("The backoff factor must be < 1.0.")
         super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
         self._dynamic = dynamic
+        self._has_overflow = False  # in any optimizer's gradients, since the last update
 
     def scale(self, outputs: Any) -> Any:
         if self._enabled and isinstance(outputs, torch.Tensor) and outputs.device.type != "npu":
@@ -88,12 +92,47 @@ class GradScaler(torch.amp.GradScaler):
 
     def _unscale_grads_(self, *args: Any, **kwargs: Any) -> dict[torch.device, torch.Tensor]:
         found_inf = super()._unscale_grads_(*args, **kwargs)
-        return found_inf if self._dynamic else {device: flag.zero_() for device, flag in found_inf.items()}
+        self._has_overflow |= self._dynamic and any(flag.item() for flag in found_inf.values())
+        return {device: flag.fill_(self._has_overflow) for device, flag in found_inf.items()}
+
+    def _maybe_opt_step(self, optimizer: Any, optimizer_state: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._has_overflow:
+            return optimizer.step(*args, **kwargs)
+        print("Gradient overflow. Skipping step")
+        return None
+
+    def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """An optimizer that unscales for itself is handed the scaler, which torch's fused ones no longer take."""
+        if not (self._enabled and getattr(optimizer, "_step_supports_amp_scaling", False)) or "closure" in kwargs:
+            return super().step(optimizer, *args, **kwargs)
+        parameters = inspect.signature(type(optimizer).step).parameters.values()
+        if not any(each.name == "grad_scaler" or each.kind is each.VAR_KEYWORD for each in parameters):
+            enforce.refuse("scaler-fused-optimizer", operator=type(optimizer).__name__)
+            return super().step(optimizer, *args, **kwargs)
+        self._check_scale_growth_tracker("step")
+        state = self._per_optimizer_states[id(optimizer)]
+        if state["stage"] is OptState.STEPPED:
+            raise RuntimeError("step() has already been called since the last update().")
+        result = optimizer.step(*args, **kwargs, grad_scaler=self)
+        state["stage"] = OptState.STEPPED
+        return result
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
-        if self._enabled and not self._dynamic and new_scale is None:
-            new_scale = float(self.get_scale())
-        super().update(new_scale)
+        if self._enabled:
+            super().update(self._next_scale() if new_scale is None else new_scale)
+            self._has_overflow = False
+
+    def _next_scale(self) -> float:
+        scale, good_steps = self._check_scale_growth_tracker("update")
+        if self._has_overflow:
+            scale = scale * self._backoff_factor
+            good_steps.zero_()
+            print(f"Loss scaler reducing loss scale to {scale.item()}")
+        elif self._dynamic and good_steps.add_(1).item() == self._growth_interval:
+            scale = grown if (grown := scale * self._growth_factor).isfinite() else scale
+            good_steps.zero_()
+            print(f"Loss scaler increasing loss scale to {scale.item()}")
+        return scale.item()
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "dynamic": self._dynamic} if self._enabled else {}

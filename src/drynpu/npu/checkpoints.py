@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import inspect
 import math
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import wraps
 from typing import Any
 
 import torch
 
-from drynpu import core
+from drynpu import core, enforce
+
+_legacy_rule = ContextVar("legacy_rule", default="legacy-save")
 
 
 def describe_storage(tensor: torch.Tensor) -> dict[str, bool]:
@@ -26,6 +31,27 @@ def describe_storage(tensor: torch.Tensor) -> dict[str, bool]:
     lists = {"base_sizes_": sizes, "base_strides_": strides, "storage_sizes_": sizes}
     keys = ["/".join(map(str, [name, *numbers, ""])) for name, numbers in lists.items()]
     return dict.fromkeys([*keys, f"origin_format_/{layout}", f"npu_format_/{layout}"], True)
+
+
+def marking_pickles(legacy_save: Callable[..., None]) -> Callable[..., None]:
+    """torch also pickles a storage by saving it in this format."""
+
+    @wraps(legacy_save)
+    def save(obj: Any, *args: Any) -> None:
+        token = _legacy_rule.set("pickled-tensor" if torch.is_storage(obj) else "legacy-save")
+        try:
+            legacy_save(obj, *args)
+        finally:
+            _legacy_rule.reset(token)
+
+    return save
+
+
+def _write_file(self: torch.UntypedStorage, *args: Any) -> None:
+    """How the legacy format writes a storage."""
+    if self.device.type == "npu" and self.nbytes():
+        enforce.refuse(_legacy_rule.get())
+    torch._C.StorageBase._write_file(self, *args)  # type: ignore[attr-defined]
 
 
 def _rebuild_npu_tensor(

@@ -92,9 +92,9 @@ def empty_virt_addr_cache() -> None:
 
 
 def _set_allocator_settings(settings: str) -> None:
-    """Takes what `PYTORCH_NPU_ALLOC_CONF` does. Blocks that exist keep their kind."""
-    options = allocator_config.Options.parse(settings)
-    _lazy_call(lambda: options.apply(range(device_count())))
+    """Takes some of what `PYTORCH_NPU_ALLOC_CONF` does. Blocks that exist keep their kind."""
+    options = allocator_config.parse(settings, allocator_config.WHILE_RUNNING)
+    _lazy_call(lambda: allocator_config.apply(options, range(device_count())))
 
 
 def get_allocator_backend() -> str:

@@ -13,9 +13,10 @@ import torch
 from drynpu import core
 from drynpu.core.kernel_scope import one_kernel
 from drynpu.graphs.graph import AcceleratorGraph
-from drynpu.npu import checkpoints, dlpack, legacy, reductions
+from drynpu.npu import checkpoints, dlpack, flex_attention, legacy, modules, reductions
 from drynpu.ops.formats import cast_weight
 from drynpu.patching import COMPILE, SCOPE_IN_TRAINING, patch
+from drynpu.rules.differences import noting_indices
 from drynpu.state import ipc, streams
 
 UNSUPPORTED_DTYPES = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
@@ -30,8 +31,10 @@ def apply(npu_module: ModuleType) -> None:
     torch.version.cann = core.profile().facts.cann_version  # type: ignore[attr-defined]
     # Old checkpoints name this function, and have to load with weights_only.
     torch.serialization.add_safe_globals([checkpoints._rebuild_npu_tensor])
-    # The vendor's addition to every module.
+    # The vendor's addition to every module, and its replacements.
     torch.nn.Module.cast_weight = cast_weight  # type: ignore[attr-defined]
+    torch.nn.Module.npu = modules.npu  # type: ignore[attr-defined]
+    torch.nn.Module.to = modules.moving_as_the_vendor(torch.nn.Module.to)  # type: ignore[method-assign, assignment]
     # torch's own needs a capture that is written in C++.
     if hasattr(torch.accelerator, "Graph"):
         torch.accelerator.Graph = torch.accelerator.graphs.Graph = AcceleratorGraph  # type: ignore[misc,assignment]
@@ -41,6 +44,10 @@ def apply(npu_module: ModuleType) -> None:
     patch("torch", "loading release 0.1.0's classes with weights_only", _allow_old_names_with_the_new)
     patch("torch", "keeping a format in a checkpoint", _describe_storages_in_checkpoints)
     patch("torch", SCOPE_IN_TRAINING, _run_backward_on_the_calling_thread)
+    patch("torch.utils.deterministic", "fill_uninitialized_memory on the npu", _fill_new_memory_when_asked)
+    patch("torch.serialization", "refusing the legacy format", _refuse_the_legacy_format)
+    patch("torch.nn.functional", "the note on pooling's indices", _note_pooling_indices)
+    patch("torch._higher_order_ops.flex_attention", "flex_attention under autocast", flex_attention.register_autocast)
     patch("torch", COMPILE, _lay_out_fake_results)
     patch("torch", COMPILE, _keep_rules_out_of_fake_kernels)
     patch("torch", "printing an npu tensor past the rules", _keep_rules_out_of_printing)
@@ -97,6 +104,29 @@ def _describe_storages_in_checkpoints(_: Any) -> None:
         return {**torchs_own(tensor), **checkpoints.describe_storage(tensor)}
 
     torch._utils.get_tensor_metadata = get_tensor_metadata
+
+
+def _fill_new_memory_when_asked(deterministic: Any) -> None:
+    """The card fills it once this has been set, and not for torch's default."""
+    torchs = type(deterministic).fill_uninitialized_memory
+
+    def set_both(module: Any, is_on: bool) -> None:
+        torchs.fset(module, is_on)
+        core.native.fill_new_memory(is_on)
+
+    type(deterministic).fill_uninitialized_memory = property(torchs.fget, set_both)
+
+
+def _refuse_the_legacy_format(serialization: Any) -> None:
+    serialization._legacy_save = checkpoints.marking_pickles(serialization._legacy_save)
+    torch.UntypedStorage._write_file = checkpoints._write_file  # type: ignore[method-assign, assignment]
+
+
+def _note_pooling_indices(functional: Any) -> None:
+    """Each of these chooses between two functions by `return_indices`. TorchScript keeps its own record of them."""
+    for pool in (functional.max_pool1d, functional.max_pool2d):
+        cell = dict(zip(pool.__code__.co_freevars, pool.__closure__, strict=True))["if_true"]
+        cell.cell_contents = noting_indices(cell.cell_contents)
 
 
 def _lay_out_fake_results(_: Any) -> None:

@@ -12,8 +12,9 @@ from torch._subclasses.fake_tensor import is_fake
 
 from drynpu.ops.call import FLOATS, Call, Out, like
 from drynpu.ops.dtypes import dtype_argument, expect_no_reinterpretation
-from drynpu.ops.formats import LABEL, Format
+from drynpu.ops.formats import Format
 from drynpu.ops.registry import Backward, operator
+from drynpu.state.formats import LABEL, set_format
 from drynpu.state.options import config
 
 # The internal formats, each with its base format.
@@ -44,7 +45,7 @@ def _format_of(tensor: Tensor) -> Format:
 
 def _label(tensor: Tensor, label: Format) -> Tensor:
     if not is_fake(tensor):
-        setattr(tensor.untyped_storage(), LABEL, label)
+        set_format(tensor, label)
     return tensor
 
 

@@ -25,6 +25,7 @@ from drynpu.ops import (
     routing,
     sampling,
     transposed_matmul,
+    wider_products,
 )
 from drynpu.ops.attention import atb, forms, merging, training
 from drynpu.ops.communicating import experts, matmuls

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from drynpu.state import options
+from drynpu.state.formats import internal_format_of
 
 
 class Format(IntEnum):
@@ -34,11 +35,8 @@ class Format(IntEnum):
         return self.name
 
 
-LABEL = "_npu_format"  # the attribute of a storage that holds its format
-
-
 def is_tiled(tensor: Tensor) -> bool:
-    return getattr(tensor.untyped_storage(), LABEL, Format.ND).name.startswith("FRACTAL_NZ")
+    return internal_format_of(tensor).startswith("FRACTAL_NZ")
 
 
 def _weights_to_cast(module: nn.Module) -> tuple[Format, list[Tensor | None]]:

@@ -8,8 +8,9 @@ from torch import Tensor
 from drynpu.ops import packing
 from drynpu.ops.call import FLOATS, HALVES, UP_TO_8D, Call, Out, like
 from drynpu.ops.dtypes import dtype_argument
-from drynpu.ops.formats import LABEL, Format, is_tiled
+from drynpu.ops.formats import Format, is_tiled
 from drynpu.ops.registry import operator
+from drynpu.state.formats import set_format
 
 _STORED_AS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
 
@@ -145,5 +146,5 @@ def _plan_int4pack(call: Call) -> list[Out]:
 def convert_weight_to_int4pack(call: Call) -> Tensor:
     words = packing.pack_int4(call.weight)
     if is_tiled(call.weight):
-        setattr(words.untyped_storage(), LABEL, Format.FRACTAL_NZ)
+        set_format(words, Format.FRACTAL_NZ)
     return words

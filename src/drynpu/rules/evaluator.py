@@ -18,10 +18,15 @@ from drynpu.ascend.dtypes import CARD_NAMES
 from drynpu.ascend.profile import ANY, Profile, Row
 from drynpu.ascend.rules import RULES
 from drynpu.rules import (
-    attention,  # noqa: F401  (importing them records their predicates)
+    attention,  # noqa: F401
+    differences,  # noqa: F401
+    kernels,  # noqa: F401
+    lists,  # noqa: F401
+    older_kernels,  # noqa: F401
     tensors,  # noqa: F401  (importing them records their predicates)
 )
 from drynpu.rules.predicates import PREDICATES
+from drynpu.state.formats import internal_format_of
 
 _KERNELS = {"copy": "aclnnInplaceCopy", "fill": "aclnnInplaceFillScalar", "zero": "aclnnInplaceZero"}
 
@@ -68,6 +73,7 @@ def _match(row: Row, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
         for item in value if isinstance(value, list | tuple) else [value]:
             if isinstance(item, Tensor) and item.device.type == "npu":
                 traits, rank = [str(item.dtype), "given", "sparse" * item.is_sparse], item.dim()
+                traits += ["internal_format"] if "internal_format" in row.dtypes and internal_format_of(item) else []
             elif isinstance(item, torch.dtype | torch.memory_format) and row.argument != ANY:
                 traits, rank = [str(item).removesuffix("_3d"), "given"], 0
             else:

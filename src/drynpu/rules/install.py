@@ -81,7 +81,8 @@ def _judge(overload: str, arguments: dict[str, Any], in_backward: bool) -> tuple
         counters += record.take_counter()
     met = [finding.rule for finding in findings if enforce.is_in_force(finding.rule)]
     notes = [rule for rule in met if RULES[rule].severity == "note"]
-    was_refused = any(RULES[finding.rule].severity == "error" for finding in findings)
+    held = [rule for rule, _ in findings if enforce.SWITCHES.get(rule, lambda: True)()]
+    was_refused = any(RULES[rule].severity == "error" for rule in held)
     is_repeatable = notes == met and not any(finding.rule in enforce.SWITCHES for finding in findings)
     frames = locate.frames_to_the_users(sys._getframe().f_back) if counters else 0
     is_repeatable &= not (findings and torch._guards.TracingContext.try_get())

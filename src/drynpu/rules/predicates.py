@@ -36,8 +36,8 @@ def predicate(
     """Records a check of these overloads. `example` meets it, given float32 ones of shape [2, 4, 4, 4] on the card.
 
     To keep it off the fast path, have it asked only if `argument` has more than `max_rank` dimensions or one of the
-    `traits`: a dtype's name, `given`, `sparse` or `channels_last`. Its answer is remembered, so it may read neither a
-    tensor's values nor a switch; for those, see `enforce.SWITCHES`.
+    `traits`: a dtype's name, `given`, `sparse`, `channels_last` or `internal_format`. Its answer is remembered, so it
+    may read neither a tensor's values nor a switch; for those, see `enforce.SWITCHES`.
     """
 
     def record(test: Test) -> Test:

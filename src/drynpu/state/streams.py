@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import torch
 
-from drynpu import core
+from drynpu import core, enforce
 from drynpu.state.capture import capture
 from drynpu.state.devices import (
     DeviceLike,
@@ -40,11 +40,11 @@ def handle_of(card: int, stream_id: int) -> int:
 
 def refuse_external(stream: torch.Stream, call: str) -> None:
     if stream.stream_id >= _FIRST_EXTERNAL_ID:
-        raise RuntimeError(f"External NPU stream is not supported in {call}.")
+        enforce.refuse("external-stream", operator=call)
 
 
 class Stream(torch.Stream):
-    priority: int
+    _priority: int
 
     def __new__(cls, device: DeviceLike = None, priority: int = 0, **kwargs: Any) -> Stream:
         _lazy_init()
@@ -55,8 +55,18 @@ class Stream(torch.Stream):
         else:
             card = torch.device("npu", _DeviceContext(device).idx)  # as the vendor's, so the transfer converts it
             self = super().__new__(cls, device=card, priority=priority)
-        self.priority = priority
+        self._priority = priority
         return self
+
+    @property
+    def priority(self) -> int:
+        enforce.refuse("stream-priority", detail="NPU dose not support Stream.get_priority() currently.")  # so spelt
+        return self._priority
+
+    @classmethod
+    def priority_range(cls) -> tuple[int, int]:
+        enforce.refuse("stream-priority", detail="NPU does not support Stream.priority_range() currently.")
+        return 0, 0
 
     @property
     def npu_stream(self) -> int:
@@ -113,8 +123,9 @@ class ExternalStream(Stream):
     """A stream that another library made. As on the card, it takes no events and cannot be waited for."""
 
     def __new__(cls, stream_ptr: int, device: DeviceLike = None, **kwargs: Any) -> ExternalStream:
-        if kwargs.pop("priority", 0):
-            raise RuntimeError("Priority was explicitly set for an external stream")
+        for name, phrase in (("priority", "Priority"), ("is_sync_launch", "is_sync_launch")):
+            if kwargs.pop(name, 0):
+                raise RuntimeError(f"{phrase} was explicitly set for an external stream")
         if not isinstance(stream_ptr, int):
             raise TypeError(f"stream_ptr is a stream's handle, not {type(stream_ptr).__name__}")
         if not stream_ptr:
@@ -206,8 +217,20 @@ class Event(_EventWithHandle):
 class ExternalEvent(_EventWithHandle):
     """An event that a captured graph can wait on."""
 
+    _is_spent = False  # its last record has been waited for
+
     def __new__(cls) -> ExternalEvent:
         return super().__new__(cls, "npu")
+
+    def record(self, stream: Any = None) -> None:
+        super().record(stream)
+        self._is_spent = False
+
+    def wait(self, stream: Any = None) -> None:
+        _given_or_current(stream, "NPUEvent::block")  # and no stream joins a capture by this wait
+        if self._is_spent:
+            enforce.refuse("external-event-wait")
+        self._is_spent = bool(self.npu_event)
 
     def reset(self, stream: Any = None) -> None:
         """No wait is ever held up, so there is nothing to arm again."""

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from drynpu import enforce
+from drynpu.determinism import levels
 from drynpu.determinism.invariance import culprit, outputs, state
 
 
@@ -47,6 +49,9 @@ def check_invariance(fn: Callable[..., Any], batch: Any) -> Invariance:
     sizes = {len(tensor) for tensor in tensors if tensor.dim()}
     if len(sizes) != 1 or (size := sizes.pop()) < 2:
         raise ValueError("check_invariance needs a batch of two or more samples, along dimension 0 of every tensor.")
+
+    if levels.current_level() == 2:
+        enforce.refuse("level-2-reach")
 
     def call(part: Any) -> Any:
         with torch.no_grad():

@@ -3,11 +3,35 @@
 #include <ATen/InferSize.h>
 #include <ATen/TensorUtils.h>
 #include <ATen/ops/view_native.h>
+#include <torch/library.h>
 
 #include "dispatch/verdicts.h"
 #include "profile.h"
 
 namespace drynpu {
+namespace {
+
+std::mutex internal_mutex;
+// A weak reference keeps each address from being used again.
+auto& internal_storages = *new std::unordered_map<c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>>;
+
+void set_internal_format(c10::Storage storage, bool is_internal) {
+  const std::lock_guard lock(internal_mutex);
+  std::erase_if(internal_storages, [&](const auto& entry) {
+    return entry.second.expired() || entry.first == storage.unsafeGetStorageImpl();
+  });
+  if (is_internal) {
+    internal_storages.emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
+  }
+  has_internal_formats = !internal_storages.empty();
+}
+
+} // namespace
+
+bool is_in_internal_format(const at::Tensor& tensor) {
+  const std::lock_guard lock(internal_mutex);
+  return tensor.has_storage() && internal_storages.contains(tensor.storage().unsafeGetStorageImpl());
+}
 
 Layout layout_of(const c10::OperatorName& op) {
   const std::string choice = choice_for(op, "layout");
@@ -55,6 +79,10 @@ at::Tensor view(const at::Tensor& self, c10::IntArrayRef size) {
     return at::native::view(self.contiguous(), size);
   }
   return at::native::view(self, size);
+}
+
+TORCH_LIBRARY_FRAGMENT(drynpu, library) {
+  library.def("set_internal_format", set_internal_format);
 }
 
 } // namespace drynpu

@@ -27,6 +27,10 @@ inline void mark_rearranged(const at::Tensor& tensor) {
 void lay_out(at::Tensor& result, bool inherits);
 void lay_out(const c10::FunctionSchema& schema, Layout layout, std::span<c10::IValue> results, bool inherits);
 
+// Whether its storage is labelled with one of the card's internal formats, such as NZ. Most runs have none.
+inline std::atomic<bool> has_internal_formats{false};
+bool is_in_internal_format(const at::Tensor& tensor);
+
 at::Tensor view(const at::Tensor& self, c10::IntArrayRef size);
 
 } // namespace drynpu

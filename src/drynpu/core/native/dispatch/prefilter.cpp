@@ -8,7 +8,8 @@ namespace {
 uint64_t bit_named(const std::string& name) {
   static const auto& bits = *[] {
     auto* bits = new std::map<std::string, uint64_t>{
-        {"given", Traits::kGiven}, {"sparse", Traits::kSparse}, {"channels_last", Traits::kChannelsLast}};
+        {"given", Traits::kGiven}, {"sparse", Traits::kSparse}, {"channels_last", Traits::kChannelsLast},
+        {"internal_format", Traits::kInternalFormat}};
     for (int dtype = 0; dtype < static_cast<int>(at::ScalarType::Undefined); ++dtype) {
       bits->emplace(c10::getDtypeNames(static_cast<at::ScalarType>(dtype)).first, uint64_t{1} << dtype);
     }

@@ -6,13 +6,15 @@
 
 #include <span>
 
+#include "dispatch/layout.h"
 #include "dispatch/verdicts.h"
 
 namespace drynpu {
 
 // What an argument is like. Tensors that are not on a card have no traits.
 struct Traits {
-  static constexpr uint64_t kGiven = uint64_t{1} << 63, kSparse = kGiven >> 1, kChannelsLast = kGiven >> 2;
+  static constexpr uint64_t kGiven = uint64_t{1} << 63, kSparse = kGiven >> 1, kChannelsLast = kGiven >> 2,
+                            kInternalFormat = kGiven >> 3;
 
   uint64_t bits = 0; // those above, and one for each ScalarType
   int64_t rank = 0;
@@ -20,6 +22,7 @@ struct Traits {
   void add(const at::Tensor& tensor) {
     if (tensor.defined() && tensor.key_set().has_backend(c10::BackendComponent::PrivateUse1Bit)) {
       bits |= kGiven | uint64_t{1} << static_cast<int>(tensor.scalar_type()) | (tensor.is_sparse() ? kSparse : 0);
+      bits |= has_internal_formats.load(std::memory_order_relaxed) && is_in_internal_format(tensor) ? kInternalFormat : 0;
       rank = std::max(rank, tensor.dim());
     }
   }

@@ -82,11 +82,14 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
       *event = new Event;
     }
     static_cast<Event*>(*event)->store(Clock::now());
+    capture ? capture->record(*event, stream) : void();
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
     delete static_cast<Event*>(event);
   }
-  void block(void*, const c10::Stream&) const override {}
+  void block(void* event, const c10::Stream& stream) const override {
+    capture ? capture->wait(event, stream) : void();
+  }
   bool queryEvent(void*) const override {
     return true;
   }

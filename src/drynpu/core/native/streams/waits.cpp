@@ -70,7 +70,15 @@ std::string why_it_waits(std::string_view name, Arguments arguments) {
   if (name == "index_fill_" && is_on_card(arguments[3])) {
     return "index_fill with a tensor's value";
   }
-  if (name.starts_with("scatter_reduce") &&
+  if ((name.starts_with("var") || name.starts_with("std")) && arguments.size() > 2 && arguments[2].isDouble() &&
+      std::fmod(arguments[2].toDouble(), 1) != 0) {
+    return "a variance with a fractional correction, which runs on the host,";
+  }
+  if (name == "_embedding_bag_per_sample_weights_backward" ||
+      (name.starts_with("adaptive_max_pool3d") && arguments[0].toTensor().scalar_type() == at::kDouble)) {
+    return c10::str(name, ", which runs on the host,");
+  }
+  if (name.starts_with("scatter_reduce") && arguments.size() == 6 && // its `out` form has a kernel
       !(arguments[0].toTensor().scalar_type() == at::kFloat && arguments[4].toStringRef() == "sum" && arguments[5].toBool())) {
     return "scatter_reduce, which runs on the host unless it is a float32 sum,";
   }
@@ -83,6 +91,9 @@ c10::Stream stream_in_use() {
 
 // The card would record this kernel. The recorder, which is off the stack while it runs a call, has not seen it.
 void refuse_unrecorded(std::string_view name) {
+  if (capture && capture->streams.contains(stream_in_use())) {
+    ++capture->streams[stream_in_use()][stream_in_use()];
+  }
   std::unique_lock lock(captured_mutex);
   const bool is_missed =
       capture ? c10::impl::TorchDispatchModeTLS::stack_len() >= capture->modes : captured_streams.contains(stream_in_use());
@@ -101,6 +112,7 @@ void set_capturing(bool is_on) {
   std::lock_guard lock(captured_mutex);
   if (is_on) {
     capture = {std::chrono::steady_clock::now(), stream_in_use(), c10::impl::TorchDispatchModeTLS::stack_len()};
+    capture->streams[capture->stream];
     if (capture->stream.id() != 0) { // as it may be while a task group is updated
       captured_streams.insert(capture->stream);
     }
@@ -110,7 +122,24 @@ void set_capturing(bool is_on) {
   wait_watchers += is_on ? 1 : -1;
 }
 
+bool has_unjoined_stream() {
+  return capture && std::ranges::any_of(capture->streams, [](auto& entry) {
+    return entry.second[entry.first] > capture->streams.at(capture->stream)[entry.first];
+  });
+}
+
 } // namespace
+
+void Capture::record(void* event, c10::Stream on) {
+  events[event] = streams.contains(on) ? streams[on] : Progress();
+  streams.contains(on) ? void(events[event][on]) : void();
+}
+
+void Capture::wait(void* event, c10::Stream on) {
+  for (const auto& [other, kernels] : events[event]) {
+    streams[on][other] = std::max(streams[on][other], kernels);
+  }
+}
 
 void watch_call(const c10::OperatorHandle& op, Arguments arguments, bool runs_on_host) {
   std::string_view name = op.schema().name();
@@ -163,6 +192,7 @@ TORCH_LIBRARY_FRAGMENT(drynpu, library) {
   library.def("synchronize", synchronize);
   library.def("set_sync_debug_mode", set_sync_debug_mode);
   library.def("set_capturing", set_capturing);
+  library.def("has_unjoined_stream", has_unjoined_stream);
 }
 
 } // namespace drynpu

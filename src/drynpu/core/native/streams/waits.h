@@ -10,10 +10,18 @@
 
 namespace drynpu {
 
+// For each stream of a capture, how many of its kernels have been waited for.
+using Progress = std::unordered_map<c10::Stream, int64_t>;
+
 struct Capture {
   std::chrono::steady_clock::time_point since;
   c10::Stream stream;
   int64_t modes; // the number of dispatch modes, of which the last is the recorder
+  std::unordered_map<c10::Stream, Progress> streams; // the first, and those that have waited for one of these
+  std::unordered_map<void*, Progress> events;
+
+  void record(void* event, c10::Stream on);
+  void wait(void* event, c10::Stream on);
 };
 inline thread_local std::optional<Capture> capture;
 
