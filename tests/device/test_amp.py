@@ -72,3 +72,27 @@ def test_the_vendors_scaler_cannot_step_a_fused_optimizer_and_torchs_is_noted():
     for scaler in (torch.npu.amp.GradScaler(), torch.amp.GradScaler("npu")):
         weight, found = findings_of(train, scaler)
         assert weight == pytest.approx(0.5) and "fused-adamw-scale" in {rule for rule, _, _ in found}
+
+
+def test_the_sharded_scaler_cannot_step_a_fused_optimizer_either():
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    weight = torch.ones(1, device="npu", requires_grad=True)
+    with pytest.raises(TypeError, match="grad_scaler"):
+        ShardedGradScaler().step(torch.optim.AdamW([weight], fused=True))
+
+
+def test_the_scaler_takes_and_refuses_what_the_vendors_does():
+    weight = torch.ones(1, device="npu", dtype=torch.float16, requires_grad=True)
+    scaler, optimizer = torch.npu.amp.GradScaler(4.0), torch.optim.SGD([weight], lr=1)
+    loss = scaler.scale(weight.sum())
+    scaler.step(optimizer)  # with no gradients, which torch's refuses
+    loss.backward()
+    scaler.update(torch.tensor(2.0).npu())
+    assert scaler.get_scale() == 2
+    with pytest.raises(TypeError, match="unscale FP16 gradients"):
+        scaler.step(optimizer)
+    with pytest.raises(TypeError, match="new_scale"):
+        scaler.update(2)
+    with pytest.raises(ValueError, match="should be npu"):
+        scaler.scale([loss, torch.ones(1)])

@@ -54,7 +54,9 @@ def test_internal_formats_send_some_calls_to_the_older_kernels(monkeypatch):
     monkeypatch.setattr(torch.npu.config, "allow_internal_format", True)
     tiled = torch_npu.npu_format_cast(x, 29)
     captured(lambda: (F.linear(x, tiled, x[0]), F.conv3d(x.view(1, 1, 4, 8, 8), x.view(1, 1, 4, 8, 8))))
-    for work in (convolve, lambda: tiled + 1, lambda: tiled @ x):
+    pinned = x.cpu().pin_memory()
+    captured(lambda: x.copy_(pinned, non_blocking=True))
+    for work in (convolve, lambda: tiled + 1, lambda: tiled @ x, lambda: tiled.copy_(pinned, non_blocking=True)):
         with pytest.raises(RuntimeError, match="Cannot run aclop operators"):
             captured(work)
 

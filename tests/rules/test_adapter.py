@@ -134,6 +134,7 @@ def test_gather_takes_no_group_dst(group):
         dist.gather_object("x", gathered, group_dst=0)
     with pytest.raises(TypeError, match="group_dst"):
         dist.gather(torch.ones(1).npu(), [torch.ones(1).npu()], group_dst=0)
+    assert dist.gather is dist.distributed_c10d.gather
 
 
 @pytest.mark.skipif(not hasattr(torch.ops.aten.mm, "dtype"), reason="out_dtype came with torch 2.8")
@@ -151,6 +152,13 @@ def test_the_legacy_format_takes_no_npu_tensor():
     with pytest.raises(RuntimeError, match="NPUStorageImpl"):
         torch.save({"x": x}, io.BytesIO(), _use_new_zipfile_serialization=False)
     assert rules_of(pickle.dumps, x) == {"pickled-tensor"}
+
+
+def test_dlpack_takes_no_float8():
+    x = torch.ones(2, dtype=torch.uint8).npu()
+    assert_same(torch.from_dlpack(x), x.cpu())
+    with pytest.raises(RuntimeError, match="float8 types are not supported by dlpack"):
+        torch.utils.dlpack.to_dlpack(x.view(torch.float8_e5m2))
 
 
 def test_a_modules_moves_are_the_vendors():
@@ -211,6 +219,18 @@ def test_either_variable_sets_the_allocator_but_not_both():
     one = {"PYTORCH_ALLOC_CONF": "per_process_memory_fraction:0.5"}
     assert dry_run(program, env=one).stdout == "0.5\n"
     assert "set only one" in dry_run(program, env={**one, "PYTORCH_NPU_ALLOC_CONF": ""}, status=1).stderr
+
+
+@pytest.mark.slow
+def test_a_loaders_workers_cannot_use_the_card_even_before_their_parent_has():
+    program = """
+        import torch
+        move = lambda batch: torch.tensor(batch).npu().cpu()
+        loader = torch.utils.data.DataLoader([1], num_workers=1, collate_fn=move, multiprocessing_context="fork")
+        assert not torch.npu.is_initialized()
+        list(loader)
+    """
+    assert "Cannot re-initialize NPU" in dry_run(program, status=1).stderr
 
 
 def test_new_memory_is_filled_only_once_that_is_asked_for():

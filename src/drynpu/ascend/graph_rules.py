@@ -29,7 +29,8 @@ GRAPH_RULES = (
         "capture-unjoined", "error", "report", "vllm-project/vllm-ascend 13792",
         "a capture ends before it has waited for a stream that branched off it",
         "Call torch.npu.current_stream().wait_stream(side) before the capture ends.",
-        "capture_end: NPU function error: AclmdlRICaptureEnd, error code is 107025: a stream was not joined",
+        "capture_end: NPU function error: AclmdlRICaptureEnd, error code is 107025\n"
+        "EE9999: capture model contains a stream that was not joined to the original stream",
         "ERR00100 PTA call acl api failed",
     ),
     Rule(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable
 from functools import wraps
@@ -62,7 +63,8 @@ def without_group_dst(gather: Callable[..., Any], place: int) -> Callable[..., A
 
     @wraps(gather)
     def as_the_vendors(*args: Any, **kwargs: Any) -> Any:
-        if "group_dst" in kwargs or len(args) > place:
+        is_torchs_call = sys._getframe(1).f_globals is vars(distributed_c10d)  # its gather_object's
+        if ("group_dst" in kwargs or len(args) > place) and not is_torchs_call:
             detail = "got an unexpected keyword argument 'group_dst'"
             cure = "Pass dst=torch.distributed.get_global_rank(group, rank)."
             enforce.refuse("vendor-signature", operator=gather.__name__, detail=detail, cure=cure)

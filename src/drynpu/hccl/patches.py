@@ -18,6 +18,7 @@ from drynpu import compat, enforce
 from drynpu.ascend.rules import RULES
 from drynpu.hccl import functions
 from drynpu.patching import patch
+from drynpu.rules.lists import is_handed_the_scaler
 
 GROUPS = "an hccl process group"
 
@@ -29,8 +30,8 @@ def apply() -> None:
     dist.is_hccl_available = functions.is_hccl_available  # type: ignore[attr-defined]
     dist.reinit_process_group = functions.reinit_process_group  # type: ignore[attr-defined]
     # It replaces these two with its own, on every backend.
-    dist.gather = functions.without_group_dst(dist.gather, 5)
-    dist.gather_object = functions.without_group_dst(dist.gather_object, 4)
+    dist.gather = distributed_c10d.gather = functions.without_group_dst(dist.gather, 5)
+    dist.gather_object = distributed_c10d.gather_object = functions.without_group_dst(dist.gather_object, 4)
     patch("torch", GROUPS, _make_hccl_the_default_of_its_groups)
     patch("torch.distributed.nn.functional", "the gradient of _all_gather_base", _differentiate_all_gather_base)
     patch("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler on the npu", _scale_on_the_card_by_default)
@@ -131,6 +132,15 @@ def _scale_on_the_card_by_default(module: ModuleType) -> None:
     """As the vendor's ShardedGradScaler does. torch's defaults to cuda, and turns itself off without it."""
     initialize = module.ShardedGradScaler.__init__
     initialize.__defaults__ = tuple("npu" if value == "cuda" else value for value in initialize.__defaults__)
+    torchs_step = module.ShardedGradScaler.step
+
+    @functools.wraps(torchs_step)
+    def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if scaler.is_enabled() and scaler._device == "npu":
+            is_handed_the_scaler(optimizer)  # for its refusal: torch's own step hands the scaler to one that takes it
+        return torchs_step(scaler, optimizer, *args, **kwargs)
+
+    module.ShardedGradScaler.step = step
 
 
 def _let_pipeline_stages_greet(module: ModuleType) -> None:

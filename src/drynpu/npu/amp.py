@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.amp.grad_scaler import OptState
+from torch.utils._pytree import tree_leaves
 
-from drynpu import enforce
 from drynpu.core.kernel_scope import one_kernel
 from drynpu.npu import hardware
+from drynpu.rules.lists import is_handed_the_scaler
 from drynpu.state.devices import is_available
 
 
@@ -83,17 +83,24 @@ class GradScaler(torch.amp.GradScaler):
         self._has_overflow = False  # in any optimizer's gradients, since the last update
 
     def scale(self, outputs: Any) -> Any:
-        if self._enabled and isinstance(outputs, torch.Tensor) and outputs.device.type != "npu":
-            raise ValueError(f"Device type of outputs should be npu, not {outputs.device.type}.")
+        for output in tree_leaves(outputs) if self._enabled else ():
+            if isinstance(output, torch.Tensor) and output.device.type != "npu":
+                raise ValueError(f"Device type of outputs should be npu, not {output.device.type}.")
         return super().scale(outputs)
 
     # torch's takes the scale's reciprocal in float64, and the vendor's does not.
     unscale_ = one_kernel(torch.amp.GradScaler.unscale_)
 
-    def _unscale_grads_(self, *args: Any, **kwargs: Any) -> dict[torch.device, torch.Tensor]:
-        found_inf = super()._unscale_grads_(*args, **kwargs)
-        self._has_overflow |= self._dynamic and any(flag.item() for flag in found_inf.values())
-        return {device: flag.fill_(self._has_overflow) for device, flag in found_inf.items()}
+    def _unscale_grads_(
+        self, optimizer: Any, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
+    ) -> dict[torch.device, torch.Tensor]:
+        gradients = (weight.grad for group in optimizer.param_groups for weight in group["params"])
+        if not allow_fp16 and any(each is not None and each.dtype == torch.float16 for each in gradients):
+            raise TypeError("Attempting to unscale FP16 gradients.")  # torch's is a ValueError
+        # With the first flag, an optimizer that has no gradients steps too.
+        flags = {found_inf.device: found_inf, **super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)}
+        self._has_overflow |= self._dynamic and any(flag.item() for flag in flags.values())
+        return {device: flag.fill_(self._has_overflow) for device, flag in flags.items()}
 
     def _maybe_opt_step(self, optimizer: Any, optimizer_state: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._has_overflow:
@@ -102,12 +109,7 @@ class GradScaler(torch.amp.GradScaler):
         return None
 
     def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        """An optimizer that unscales for itself is handed the scaler, which torch's fused ones no longer take."""
-        if not (self._enabled and getattr(optimizer, "_step_supports_amp_scaling", False)) or "closure" in kwargs:
-            return super().step(optimizer, *args, **kwargs)
-        parameters = inspect.signature(type(optimizer).step).parameters.values()
-        if not any(each.name == "grad_scaler" or each.kind is each.VAR_KEYWORD for each in parameters):
-            enforce.refuse("scaler-fused-optimizer", operator=type(optimizer).__name__)
+        if not self._enabled or "closure" in kwargs or not is_handed_the_scaler(optimizer):
             return super().step(optimizer, *args, **kwargs)
         self._check_scale_growth_tracker("step")
         state = self._per_optimizer_states[id(optimizer)]
@@ -118,9 +120,13 @@ class GradScaler(torch.amp.GradScaler):
         return result
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
-        if self._enabled:
-            super().update(self._next_scale() if new_scale is None else new_scale)
-            self._has_overflow = False
+        if not self._enabled:
+            return
+        is_tensor = isinstance(new_scale, torch.Tensor) and new_scale.type() == "torch.npu.FloatTensor"
+        if not (new_scale is None or isinstance(new_scale, float) or is_tensor):
+            raise TypeError("new_scale should be a float or a 1-element torch.npu.FloatTensor.")
+        super().update(self._next_scale() if new_scale is None else new_scale)
+        self._has_overflow = False
 
     def _next_scale(self) -> float:
         scale, good_steps = self._check_scale_growth_tracker("update")

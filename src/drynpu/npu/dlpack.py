@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import SharedCache, StorageWeakRef
 
+from drynpu import enforce
 from drynpu.patching import require
 from drynpu.state import borrowed
 
@@ -21,6 +22,9 @@ def exporting(to_dlpack: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(to_dlpack)
     def export(tensor: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_plain(tensor):
+            if str(tensor.dtype).startswith("torch.float8"):
+                detail, cure = "float8 types are not supported by dlpack", "Export tensor.view(torch.uint8)."
+                enforce.refuse("adapter-dtype", operator="to_dlpack", detail=detail, cure=cure)
             source, tensor = tensor.untyped_storage(), borrowed._weak_ref_tensor(tensor)
             vars(tensor.untyped_storage())["_source"] = source
             _exports[tensor.data_ptr()] = StorageWeakRef(tensor.untyped_storage())

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from functools import partial, wraps
 from multiprocessing import reduction
 from types import ModuleType
 from typing import Any
@@ -17,7 +18,7 @@ from drynpu.npu import checkpoints, dlpack, flex_attention, legacy, modules, red
 from drynpu.ops.formats import cast_weight
 from drynpu.patching import COMPILE, SCOPE_IN_TRAINING, patch
 from drynpu.rules.differences import noting_indices
-from drynpu.state import ipc, streams
+from drynpu.state import devices, ipc, streams
 
 UNSUPPORTED_DTYPES = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
 
@@ -46,6 +47,7 @@ def apply(npu_module: ModuleType) -> None:
     patch("torch", SCOPE_IN_TRAINING, _run_backward_on_the_calling_thread)
     patch("torch.utils.deterministic", "fill_uninitialized_memory on the npu", _fill_new_memory_when_asked)
     patch("torch.serialization", "refusing the legacy format", _refuse_the_legacy_format)
+    patch("torch.utils.data.dataloader", "refusing the npu to a DataLoader's workers", _start_the_device_before_workers)
     patch("torch.nn.functional", "the note on pooling's indices", _note_pooling_indices)
     patch("torch._higher_order_ops.flex_attention", "flex_attention under autocast", flex_attention.register_autocast)
     patch("torch", COMPILE, _lay_out_fake_results)
@@ -120,6 +122,20 @@ def _fill_new_memory_when_asked(deterministic: Any) -> None:
 def _refuse_the_legacy_format(serialization: Any) -> None:
     serialization._legacy_save = checkpoints.marking_pickles(serialization._legacy_save)
     torch.UntypedStorage._write_file = checkpoints._write_file  # type: ignore[method-assign, assignment]
+
+
+def _start_the_device_before_workers(dataloader: Any) -> None:
+    """The vendor's does, so a forked worker can never use the card, even if its parent has not yet."""
+    initialize = dataloader._MultiProcessingDataLoaderIter.__init__
+
+    @wraps(initialize)
+    def after_the_device(*args: Any, **kwargs: Any) -> None:
+        if devices.is_available():
+            with suppress(RuntimeError):  # in a child that was itself forked
+                devices._lazy_init()
+        initialize(*args, **kwargs)
+
+    dataloader._MultiProcessingDataLoaderIter.__init__ = after_the_device
 
 
 def _note_pooling_indices(functional: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from drynpu import enforce
 from drynpu.rules.kernels import float64, source, with_number
 from drynpu.rules.predicates import predicate
 
@@ -120,3 +122,14 @@ def beyond_fused_sgd(
     if not _lie_alike([self, grads]):
         return "Expected check_fast_path_restrictions({params, grads}) to be true, but got false"
     return None
+
+
+def is_handed_the_scaler(optimizer: Any) -> bool:
+    """The vendor's scalers pass themselves to an optimizer that unscales for itself. torch's fused ones refuse that."""
+    if not getattr(optimizer, "_step_supports_amp_scaling", False):
+        return False
+    parameters = inspect.signature(type(optimizer).step).parameters.values()
+    takes_it = any(each.name == "grad_scaler" or each.kind is each.VAR_KEYWORD for each in parameters)
+    if not takes_it:
+        enforce.refuse("scaler-fused-optimizer", operator=type(optimizer).__name__)
+    return takes_it

@@ -42,6 +42,8 @@ def why_older(operator: str, arguments: Mapping[str, Any], tensors: Sequence[Ten
         return "with allow_internal_format on" if is_older and arguments["weight"].dim() != 5 else None
     if operator == "_cdist_backward" and (0 <= arguments["p"] <= 2 or arguments["p"] == math.inf):
         return "for this p"
+    if operator == "copy_" and arguments["src"].device.type == "cpu" and internal_format_of(arguments["self"]):
+        return "from the host into an internal format"  # vllm-project/vllm-ascend 15415
     formats = [name for tensor in tensors if (name := internal_format_of(tensor))]
     if operator in _PRODUCTS and formats == [internal_format_of(arguments["mat2"])] == ["FRACTAL_NZ"]:
         is_float32 = "addmm" not in operator and arguments["mat2"].dtype == torch.float32
