@@ -1,49 +1,59 @@
-"""Writes src/drynpu/ascend/host_fallbacks.txt from the vendor's two registration files and the installed torch.
+"""Writes the table of the overloads that the card runs on the host, from a wheel of torch_npu, which is only read.
 
-python tools/list_host_fallbacks.py PYTORCH_CHECKOUT OP_PLUGIN_CHECKOUT
+    python tools/list_host_fallbacks.py WHEEL
 
-An operator is listed if it has a CPU kernel, no composite one, and the vendor registers no overload of it.
+An overload falls back if the installed torch has a CPU kernel for it and no composite one, and the wheel has none.
 """
 
+import argparse
 import re
-import sys
+from itertools import groupby
 from pathlib import Path
 
 import torch
+from vendor_kernels import native_functions, registered, release_of
 
-TARGET = Path(__file__).parents[1] / "src/drynpu/ascend/host_fallbacks.txt"
-HEADER = "# Operators with no NPU kernel in Ascend/pytorch or Ascend/op-plugin. See tools/list_host_fallbacks.py.\n"
-# Private operators are mostly steps of a composite that the vendor replaces whole. These stand for public ones.
-PRIVATE = re.compile(
-    r"_(linalg_|fused_(adam|adagrad|sgd)|int_mm|standard_gamma|sample_dirichlet|logcumsumexp|histogramdd)"
+from drynpu.ascend.chips import DATA
+from drynpu.files import write_file
+
+HEADER = (
+    "# Overloads with no kernel on the card. Written by tools/list_host_fallbacks.py.\noperators\teffect\tevidence\n"
 )
-# Likewise such steps, kernels that only a CPU build has, and operators that other devices compose from views.
-NEVER_REACHED = re.compile(r"mkldnn|slow_conv|thnn_conv|quantize|from_file|view_as_|shuffle|narrow_copy|sspaddmm")
+# Steps that torch takes on the CPU alone, its own tests' operators, and tensors of kinds that drynpu lacks.
+NEVER_REACHED = re.compile(r"mkldnn|_for_cpu|^_test_|^_foobar|^quantized_|_quantized$|nested|from_file")
+# Composites that drynpu computes in one step, and the overload that each is made of.
+MADE_OF = {"conj_physical_": "conj_physical.out", "mode.values": "mode"}
 
 
-def family(name: str) -> str:
-    name = name.removeprefix("aten::").partition(".")[0]
-    return name if name.endswith("__") else name.removesuffix("_")
+def has_kernel(overload: str, *keys: str) -> bool:
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{overload}", key) for key in keys)
 
 
-def registered(path: Path) -> set[str]:
-    return {family(name) for name in re.findall(r"^ *- (?:func: )?(\w+)", path.read_text(encoding="utf-8"), re.M)}
+def host_fallbacks(on_card: set[str]) -> list[str]:
+    def falls_back(overload: str) -> bool:
+        if overload in on_card:
+            return False
+        if step := native_functions()[overload].structured_delegate or MADE_OF.get(overload):
+            return falls_back(str(step))
+        composites = "CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+        return has_kernel(overload, "CPU") and not has_kernel(overload, *composites)
+
+    return [name for name in native_functions() if not NEVER_REACHED.search(name) and falls_back(name)]
 
 
-def main(pytorch: Path, op_plugin: Path) -> None:
-    on_card = registered(pytorch / "torch_npu/csrc/aten/npu_native_functions.yaml")
-    on_card |= registered(op_plugin / "op_plugin/config/op_plugin_functions.yaml")
-    has = torch._C._dispatch_has_kernel_for_dispatch_key
-    on_cpu = [
-        name for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU") if name.startswith("aten::")
-    ]
-    composite = {
-        family(n) for n in on_cpu if has(n, "CompositeExplicitAutograd") or has(n, "CompositeImplicitAutograd")
-    }
-    missing = set(map(family, on_cpu)) - on_card - composite
-    names = [name for name in missing if (name[0] != "_" or PRIVATE.match(name)) and not NEVER_REACHED.search(name)]
-    TARGET.write_text(HEADER + "\n".join(sorted(names)) + "\n", encoding="utf-8")
+def family(overload: str) -> str:
+    return native_functions()[overload].func.name.name.base
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("wheel", type=Path)
+    wheel = parser.parse_args().wheel
+    overloads = sorted(host_fallbacks(registered(wheel)), key=lambda overload: (family(overload), overload))
+    evidence = f"the resolved list of {release_of(wheel)}"
+    rows = [f"{' '.join(names)}\thost-fallback\t{evidence}\n" for _, names in groupby(overloads, family)]
+    write_file(DATA / "tables/host_fallbacks.tsv", HEADER + "".join(rows))
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main()
