@@ -26,3 +26,24 @@ def seeded():
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def allow(monkeypatch):
+    """`--allow`, for one test."""
+    from drynpu import core, enforce
+    from drynpu.findings.policy import Policy
+
+    def allow(*rules):
+        policy = Policy(enforce.policy().allowed | {*rules}, False)
+        monkeypatch.setattr(enforce, "policy", lambda: policy)
+        core.native.forget_verdicts()
+
+    yield allow
+    core.native.forget_verdicts()
+
+
+@pytest.fixture
+def every_dtype(allow):
+    """For a test of values, which a run that allows these rules still gets."""
+    allow(*(f"{kind}-kernel" for kind in ("float64", "complex", "integer", "bool", "half")))

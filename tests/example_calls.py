@@ -24,6 +24,11 @@ _HINTS = {
     "batch_norm_backward": dict.fromkeys(("weight", "running_mean", "running_var", "save_mean", "save_var"), _ROW)
     | {"grad_out": _X, "input": _X, "output_mask": [True] * 3},
     "batch_norm_update_stats": {"input": _X},
+    "_weight_norm": {"v": _X, "g": _X[:, :1]},
+    "_pack_padded_sequence": {"input": _X, "lengths": torch.tensor([2, 1]), "batch_first": False},
+    "affine_grid_generator": {"theta": torch.ones(1, 2, 3), "size": [1, 1, 2, 2]},
+    "conv_tbc": {"self": torch.ones(2, 2, 2), "weight": torch.ones(1, 2, 2), "bias": _ROW},
+    "inverse": {"self": torch.eye(2)},
     "glu_jvp": {"glu": _X[:1], "x": _X, "dx": _X, "dim": 0},
     "glu_backward_jvp": {"grad_x": _X, "grad_glu": _X[:1], "x": _X, "dgrad_glu": _X[:1], "dx": _X, "dim": 0},
 }

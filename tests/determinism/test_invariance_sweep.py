@@ -16,6 +16,8 @@ from opinfo import OPERATORS, UNINITIALISED, arguments_on, tensors
 from sweeps import WHOLE, sampled
 from torch_npu.npu.npugraph_ex import scope
 
+pytestmark = pytest.mark.usefixtures("every_dtype")
+
 SAMPLES = 8 if WHOLE else 3
 DTYPES = (
     *(torch.float32, torch.bfloat16, torch.float16, torch.float64),

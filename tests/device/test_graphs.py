@@ -67,7 +67,7 @@ def test_writes_through_views_and_out_arguments():
         grown, scratch = torch.empty(0, device="npu"), torch.empty(2, 4, device="npu")
         scratch[0], scratch[1] = source, 7.0
         torch.cumsum(scratch.t_(), 0, out=grown)
-        return grown + 1, torch.complex(source, source).conj()[None] @ torch.complex(source, -source)[:, None]
+        return grown + 1, torch.complex(source, source).conj()[None] * torch.complex(source, -source)[:, None]
 
     graph, results = captured(work)
     source.normal_()

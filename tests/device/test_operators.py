@@ -48,7 +48,7 @@ def test_overlapping_arguments_are_refused_as_on_the_cpu():
 
 def test_conjugate_and_negative_views():
     values = torch.randn(3, 3, dtype=torch.complex64)
-    assert_same(values.npu().conj() @ values.npu(), values.conj() @ values)
+    assert_same(values.npu().conj() * values.npu(), values.conj() * values)
     assert_same(values.npu().conj().imag, values.conj().imag)
     assert_same(values.conj().npu(), values.conj())
 

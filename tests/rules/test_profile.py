@@ -96,7 +96,9 @@ def arguments_that_meet(row, dtype):
     def changed(name, tensor):
         is_chosen = name == row.argument or tensor is leading
         is_like = leading is not None and tensor.dtype == leading.dtype
-        if dtype and (name == row.argument or (is_like and (row.argument == ANY or example[row.argument] is leading))):
+        if dtype and (
+            name == row.argument or (is_like and (row.argument == ANY or example.get(row.argument) is leading))
+        ):
             tensor = tensor.to(dtype)
         if row.max_rank is not None and is_chosen:
             tensor = tensor[(None,) * (row.max_rank + 1 - tensor.dim())]

@@ -80,7 +80,7 @@ def test_complex_tensors_need_jit_compile_off():
 
 def test_the_neighbours_of_each_rule_run():
     wide, image = torch.randn(2, 2).double(), torch.randn(2, 4, 3, 3).to(memory_format=torch.channels_last)
-    assert_same(wide.npu() @ wide.npu() + 1, wide @ wide + 1)
+    assert_same(wide.npu() * wide.npu() + 1, wide * wide + 1)
     assert_same(wide.cfloat().npu().abs(), wide.cfloat().abs())
     assert_same(on_npu(*[2] * 8).transpose(0, 7).contiguous(), torch.ones([2] * 8))
     assert_same(on_npu(*[2] * 9).view(-1), torch.ones(512))

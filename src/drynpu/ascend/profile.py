@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,7 @@ from drynpu.ascend.chips import DATA
 
 ANY = "*"  # as an operator; or as an argument, any of the call's tensors on the card
 ACCEPT = "accept"  # the effect that lifts what lower layers say of these dtypes, or with none, of the operator
+OPERANDS = ("self", "other", "min", "max", "exponent")  # the names under which a number takes part in type promotion
 _MIB = 2**20
 
 
@@ -54,6 +55,15 @@ class Row(NamedTuple):
     forward_only: bool = False  # the evidence says nothing of gradients
     kernel: str = ""  # the card's name for it, where the operator's does not give it
     accepted: str = ""  # the dtypes that the card's error lists, where a report shows them
+    unpromoted: bool = False  # not if `dtype=`, or under ANY another operand, makes the kernel work in another dtype
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "dtypes": lambda cell: tuple(cell.split()),
+    "max_rank": int,
+    "forward_only": bool,
+    "unpromoted": bool,
+}
 
 
 def rows_of(records: Iterable[Mapping[str, Any]]) -> list[Row]:
@@ -62,7 +72,7 @@ def rows_of(records: Iterable[Mapping[str, Any]]) -> list[Row]:
     for record in records:
         cells = {name: cell for name, cell in record.items() if cell not in ("", None)}
         operators = cells.pop("operators").split()
-        for name, parse in (("dtypes", lambda cell: tuple(cell.split())), ("max_rank", int), ("forward_only", bool)):
+        for name, parse in _PARSERS.items():
             if name in cells:
                 cells[name] = parse(cells[name])
         rows += [Row(operator, **cells) for operator in operators]

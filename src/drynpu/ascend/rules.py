@@ -1,7 +1,7 @@
 """Where the card differs from the CPU, as data, each rule with its basis.
 
-The vendor's source or a public error report is enough to refuse. Its docs alone are wrong in both directions,
-so they only make a note.
+The vendor's source, a run on cards or a public error report is enough to refuse. Its docs alone are wrong in both
+directions, so they only make a note.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ _BAD_PARAMETER = (
     "{operator}: NPU function error: call {kernel} failed, error code is 161002\nAclNN_Parameter_Error(EZ1001): "
 )
 _BAD_DTYPE = _BAD_PARAMETER + "Tensor not implemented for {dtype}{accepted}."
+_RUNS = "Ascend/pytorch, its nightly runs on cards"
 _USE_FLOAT32 = "Use float32 on the NPU; NumPy's arrays are float64 unless told otherwise."
 
 
@@ -34,17 +35,47 @@ _RULES = (
         "Device do not support double dtype, so the cast gives float32.",
     ),
     Rule(
-        "float64-kernel", "error", "report", "huggingface/diffusers 10428; sgl-project/sglang 29011",
+        "float64-kernel", "error", "run", f"{_RUNS}; huggingface/diffusers 10428; sgl-project/sglang 29011",
         "{operator} has no kernel for {dtype}", _USE_FLOAT32, _BAD_DTYPE, _ACL,
     ),
     Rule(
-        "complex-kernel", "error", "report", "vllm-project/vllm-omni 4911 and 6571; flagos-ai/FlagGems 3267",
+        "complex-kernel", "error", "run", f"{_RUNS}; vllm-project/vllm-omni 4911 and 6571; flagos-ai/FlagGems 3267",
         "{operator} has no kernel for {dtype}",
         "Work on torch.view_as_real(x), and go back with torch.view_as_complex.", _BAD_DTYPE, _ACL,
     ),
     Rule(
+        "integer-kernel", "error", "run", _RUNS,
+        "{operator} has no kernel for {dtype}",
+        "Convert to a dtype that `drynpu rules OPERATOR` lists as accepted, often int64 or float32.", _BAD_DTYPE, _ACL,
+    ),
+    Rule(
+        "bool-kernel", "error", "run", f"{_RUNS}; flagos-ai/FlagGems, benchmark/test_cumprod.py",
+        "{operator} has no kernel for {dtype}", "Convert the mask to numbers first, with .int() or .float().",
+        _BAD_DTYPE, _ACL,
+    ),
+    Rule(
+        "half-kernel", "error", "run", _RUNS,
+        "{operator} has no kernel for {dtype}", "Do this step in float32, and convert its result back.",
+        _BAD_DTYPE, _ACL,
+    ),
+    Rule(
+        "float8-kernel", "error", "report", "xLLM-AI/xllm 1427",
+        "{operator} has no kernel for {dtype}",
+        "Use bfloat16, or make the tensor as uint8 and view it as float8.", _BAD_DTYPE, _ACL,
+    ),
+    Rule(
         "unsigned-kernel", "error", "report", "Ascend/pytorch 83 and 158",
         "{operator} has no kernel for {dtype}", "Use a signed type, such as int64.", _BAD_DTYPE, _ACL,
+    ),
+    Rule(
+        "mask-dtype", "error", "report", "Ascend/pytorch 45",
+        "{operator} got a mask of {dtype}", "Pass a bool mask, such as mask != 0.",
+        _BAD_PARAMETER + "mask expected scalar type DT_BOOL but found {dtype}.", _ACL,
+    ),
+    Rule(
+        "mixed-dtypes", "error", "report", "vllm-project/vllm-omni 6664",
+        "{operator} got {detail}", "Convert the input to the weight's dtype, or keep the weight in float32.",
+        _BAD_PARAMETER + "Expected both tensors to have same dtype, but found {detail}.", _ACL,
     ),
     Rule(
         "unsigned-random", "error", "report", "Ascend/pytorch 158",
@@ -67,7 +98,7 @@ _RULES = (
         "Current settings do not support Complex dtype.", _UNSUPPORTED,
     ),
     Rule(
-        "documented-dtype", "note", "docs", "Ascend/pytorch, the native API tables; CANN's aclnnMm",
+        "documented-dtype", "note", "docs", "Ascend/pytorch, the native API tables",
         "the vendor's docs do not list {dtype} for {operator}", "Try it on a card, or use float32.",
     ),
     Rule(
@@ -106,7 +137,7 @@ _RULES = (
         "The operator 'aten::{operator}' is not currently supported on the NPU backend.", _UNSUPPORTED,
     ),
     Rule(
-        "host-fallback", "note", "source", "the registration files of Ascend/pytorch and Ascend/op-plugin",
+        "host-fallback", "note", "source", "the resolved list of kernels in the torch_npu wheel",
         "{operator} has no NPU kernel, and runs on the host", "It works, slowly: keep it out of hot loops.",
         "The operator '{full_name}' has no NPU kernel and will fall back to run on the CPU.",
     ),

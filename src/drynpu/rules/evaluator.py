@@ -15,11 +15,12 @@ from drynpu import (
     enforce,
 )
 from drynpu.ascend.dtypes import CARD_NAMES
-from drynpu.ascend.profile import ANY, Profile, Row
+from drynpu.ascend.profile import ANY, OPERANDS, Profile, Row
 from drynpu.ascend.rules import RULES
 from drynpu.rules import (
     attention,  # noqa: F401
     differences,  # noqa: F401
+    kernel_arguments,  # noqa: F401
     kernels,  # noqa: F401
     lists,  # noqa: F401
     older_kernels,  # noqa: F401
@@ -52,12 +53,13 @@ def evaluate(profile: Profile, operator: str, arguments: Mapping[str, Any], in_b
     facts = {"operator": name, "full_name": name if is_foreign else f"aten::{name}", "kernel": kernel}
     if is_foreign:  # a library's operator gets here only if it has nothing but a CPU kernel
         yield Finding("host-fallback", facts)
-    asked = [(row, None) for row in (*profile.rows.get(operator, ()), *profile.rows.get(ANY, ()))]
+    # The adapter makes its own checks before it calls the kernel.
+    rows = [(row, None) for row in (*profile.rows.get(operator, ()), *profile.rows.get(ANY, ()))]
     met = set()
-    for row, test in (*asked, *((each.row, each.test) for each in PREDICATES.get(operator, ()))):
+    for row, test in (*((each.row, each.test) for each in PREDICATES.get(operator, ())), *rows):
         if row.effect not in RULES or row.effect in met or (row.forward_only and in_backward):
             continue
-        if (found := _match(row, arguments)) is None or (answer := test(**arguments) if test else {}) is None:
+        if (found := match(row, arguments)) is None or (answer := test(**arguments) if test else {}) is None:
             continue
         met.add(row.effect)
         found |= {"detail": answer} if isinstance(answer, str) else answer
@@ -65,7 +67,7 @@ def evaluate(profile: Profile, operator: str, arguments: Mapping[str, Any], in_b
         yield Finding(row.effect, {**facts, "kernel": row.kernel or kernel, "accepted": accepted, **found})
 
 
-def _match(row: Row, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
+def match(row: Row, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
     """The dtype or the rank for which the row holds, if it does."""
     if not row.dtypes and row.max_rank is None:
         return {}
@@ -78,11 +80,25 @@ def _match(row: Row, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
                 traits, rank = [str(item).removesuffix("_3d"), "given"], 0
             else:
                 continue
+            if row.unpromoted and isinstance(item, Tensor) and _is_promoted(item, row, arguments):
+                continue
             if any(trait.removeprefix("torch.") in row.dtypes for trait in traits):
                 return {"dtype": CARD_NAMES.get(traits[0].removeprefix("torch."), "")}
             if row.max_rank is not None and rank > row.max_rank:
                 return {"rank": rank}
     return None
+
+
+def _is_promoted(tensor: Tensor, row: Row, arguments: Mapping[str, Any]) -> bool:
+    if isinstance(dtype := arguments.get("dtype"), torch.dtype):
+        return dtype != tensor.dtype
+    if row.argument != ANY:
+        return False
+    inputs = [value for name, value in arguments.items() if isinstance(value, Tensor) and name != "out"]
+    numbers = [value for name in OPERANDS if isinstance(value := arguments.get(name), int | float | complex)]
+    with torch._C._DisableTorchDispatch():  # a tracer would answer with a number
+        is_widened = any(torch.result_type(tensor, other) != tensor.dtype for other in (*inputs, *numbers))
+    return is_widened or not any(tensor is other for other in inputs)
 
 
 def judge(operator: str, arguments: Mapping[str, Any], **facts: Any) -> None:

@@ -56,7 +56,8 @@ def install(profile: Profile) -> None:
             if kind == "layout" and operator not in layouts():
                 continue
             if kind in RULES:
-                core.native.watch(overload, row.argument, row.dtypes, row.max_rank, bool(predicates))
+                reads_numbers = bool(predicates) or (row.unpromoted and row.argument == ANY)
+                core.native.watch(overload, row.argument, row.dtypes, row.max_rank, reads_numbers)
             if kind == "autocast":
                 core.native.register_autocast(overload, choice)
             elif kind not in RULES or kind == "host-fallback":

@@ -59,8 +59,8 @@ def check_ddp_hooks():
 
 def check_ddp_meets_the_refusals():
     with pytest.raises(RuntimeError, match="Unsupported data type at::kDouble"):
-        model = DistributedDataParallel(nn.Linear(2, 2).double().npu())
-        model(torch.ones(1, 2).double().npu()).sum().backward()
+        model = DistributedDataParallel(nn.Embedding(2, 2).double().npu())  # no matrix product takes float64
+        model(torch.tensor([1]).npu()).sum().backward()
 
 
 def check_zero_redundancy_optimizer():
