@@ -186,7 +186,7 @@ def test_the_page_sorts_and_filters_in_a_browser(members, tmp_path):
         (["support", "torch.add", "--docs", "/no/such/folder"], "does not exist"),
         (["support", "--from", "/no/such/file"], "cannot read"),
         (["support", "torch.add", "--output", f"{__file__}/report"], "cannot write"),
-        (["check", "torch.add", "--chip", "A3"], "cannot be simulated"),
+        (["check", "torch.add", "--chip", "950DT"], "cannot be simulated"),
     ],
 )
 def test_bad_input_names_the_cause(command, arguments, cause):

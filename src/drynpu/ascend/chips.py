@@ -48,4 +48,5 @@ def find_chip(name: str) -> Chip:
         if _bare(chip.model) == _bare(name):
             return chip
     why = " (plain 910B is the older generation, which is not simulated)" if _bare(name) == "910B" else ""
+    why = why or (" (that is a family, the Atlas A3)" if _bare(name) in ("A3", "910C", "91093") else "")
     raise DrynpuError(f"unknown chip {name!r}{why}. Choose one of {', '.join(chip.model for chip in CHIPS)}.")

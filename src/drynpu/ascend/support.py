@@ -99,7 +99,6 @@ def find_family(chip: str) -> str:
     if family := {"910B": "A2", "910C": "A3", "950": "950DT"}.get(bare, bare if bare in FAMILIES else ""):
         return family
     try:
-        find_chip(bare)
+        return find_chip(bare).family.stem.upper()
     except DrynpuError:
         raise DrynpuError(f"unknown chip {chip!r}. Choose {', '.join(FAMILIES)}, or a chip such as 910B3.") from None
-    return "A2"

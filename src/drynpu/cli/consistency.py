@@ -121,8 +121,8 @@ def _model(options: dict[str, Any]) -> str | None:
 
     try:
         return find_chip(options.get("chip") or "").model
-    except DrynpuError:  # a family, which bears on the vendor's docs alone
-        return None
+    except DrynpuError:  # a family; the 950DT bears on the vendor's docs alone
+        return "910_9392" if _family(options) == "A3" else None
 
 
 def _form(options: dict[str, Any], default: str = "text") -> str:
@@ -190,8 +190,8 @@ def check(**options: Any) -> None:
 
     A card is used where one works, and otherwise the dry run. The exit status is 1 if a check fails.
     """
-    if options["chip"] is not None and _family(options) != "A2":
-        raise DrynpuError(f"--chip: {options['chip']} cannot be simulated. Choose one of the A2 family, such as 910B3.")
+    if options["chip"] is not None and _family(options) not in ("A2", "A3"):
+        raise DrynpuError(f"--chip: {options['chip']} cannot be simulated. Choose an A2 or A3, such as 910B3.")
     _finish(_inquire("check", options), options, _form(options))
 
 

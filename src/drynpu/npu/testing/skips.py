@@ -35,7 +35,8 @@ class SupportedDevices(_Skip):
         self.supported_devices = supported_devices
 
     def reason(self) -> str | None:
-        family = get_device_name(0)[: len("Ascend910B")]
+        name = get_device_name(0)
+        family = name[: len("Ascend910_93" if "_" in name else "Ascend910B")]
         return None if family in self.supported_devices else f"needs one of {self.supported_devices}, not {family}"
 
 
