@@ -20,6 +20,7 @@ def activate(
     chip: str | None = None,
     devices: int | str | None = None,
     memory: int | str | None = None,
+    torch_npu: str | None = None,
     force: bool = False,
     allow: Iterable[str] = (),
 ) -> None:
@@ -31,7 +32,7 @@ def activate(
     # Imported late: pytest imports this package in every run, asked for or not.
     from drynpu import activation
 
-    activation.activate(chip=chip, devices=devices, memory=memory, force=force, allow=allow)
+    activation.activate(chip=chip, devices=devices, memory=memory, torch_npu=torch_npu, force=force, allow=allow)
 
 
 def check_invariance(fn: Callable[..., Any], batch: Any) -> Invariance:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from drynpu.ascend.profile import Facts
+from drynpu.ascend.releases import NEWEST, Release
 from drynpu.cache import cache_folder
 from drynpu.errors import DrynpuError, say
 from drynpu.findings.policy import Policy
@@ -31,6 +31,21 @@ def vendor_package() -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
+def overlay_of(release: Release) -> Path:
+    """For an older release, links to the same packages, beside metadata with that version."""
+    if release == NEWEST:
+        return OVERLAY
+    files: dict[str, str | Path] = {}
+    for path in sorted(OVERLAY.iterdir()):
+        if path.suffix == ".dist-info":
+            for file in sorted(path.iterdir()):
+                name, text = f"{path.name}/{file.name}", file.read_text(encoding="utf-8")
+                files[name.replace(NEWEST.version, release.version)] = text.replace(NEWEST.version, release.version)
+        elif path.name != "__pycache__" and not release.lacks(path.name):
+            files[path.name] = path
+    return folders.provide("torch_npu", files)
+
+
 def prepare_environment(settings: Settings, force: bool = False, build: bool = True) -> None:
     """Make every Python that starts from here on find the device."""
     force = is_forced(force)
@@ -42,26 +57,32 @@ def prepare_environment(settings: Settings, force: bool = False, build: bool = T
     if build:
         device_library().ensure_built()
     inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
-    if str(OVERLAY) not in inherited and (vendor := vendor_package()):
+    if not any(map(_is_overlay, inherited)) and (vendor := vendor_package()):
         say(f"shadowing the vendor's torch_npu in {vendor}; the device is simulated")
-    folders.export(Facts().cann_version)
+    folders.export(settings.release.cann)
     settings.export()
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(OVERLAY), *(path for path in inherited if path != str(OVERLAY))])
+    os.environ["PYTHONPATH"] = os.pathsep.join(_with_overlay(settings, inherited))
     os.environ["DRYNPU_CACHE_DIR"] = str(cache_folder())
     if force:
         os.environ["DRYNPU_FORCE"] = "1"
 
 
 def activate(
-    *, chip: str | None, devices: int | str | None, memory: int | str | None, force: bool, allow: Iterable[str]
+    *,
+    chip: str | None,
+    devices: int | str | None,
+    memory: int | str | None,
+    torch_npu: str | None,
+    force: bool,
+    allow: Iterable[str],
 ) -> None:
-    settings, policy = Settings.read(chip, devices, memory), Policy.read(allow)
+    settings, policy = Settings.read(chip, devices, memory, torch_npu), Policy.read(allow)
     if loaded := sys.modules.get("torch_npu"):
         _check_loaded(getattr(loaded, "__file__", None), settings, policy)
     prepare_environment(settings, force)
     policy.export()
     usage.open_folder()
-    sys.path[:] = [str(OVERLAY), *(entry for entry in sys.path if entry != str(OVERLAY))]
+    sys.path[:] = _with_overlay(settings, sys.path)
     importlib.invalidate_caches()
     if "torch" in sys.modules:
         importlib.import_module("torch_npu")
@@ -80,8 +101,12 @@ def _check_loaded(origin: str | None, settings: Settings, policy: Policy) -> Non
     if settings != core.settings():
         raise DrynpuError(
             f"the device is already running as {core.settings()}, and cannot become {settings}. "
-            "Choose the chip, devices and memory before torch is imported."
+            "Choose the chip, devices, memory and release before torch is imported."
         )
+
+
+def _with_overlay(settings: Settings, path: list[str]) -> list[str]:
+    return [str(overlay_of(settings.release)), *(entry for entry in path if not _is_overlay(entry))]
 
 
 def _is_overlay(entry: str | Path) -> bool:

@@ -48,7 +48,7 @@ def refusal(name: str, place: Place | None = None, **facts: Any) -> Exception | 
     # Whatever can differ from one run to the next is decided from here on.
     if not is_in_force(name):
         return None
-    if name == "host-fallback" and os.environ.get("TORCH_NPU_FALLBACK_CPU_DISABLE") == "1":
+    if name == "host-fallback" and core.variable("TORCH_NPU_FALLBACK_CPU_DISABLE") == "1":
         name = name if is_allowed("host-fallback-disabled") else "host-fallback-disabled"
     rule = replace(RULES[name], **{field: facts[field] for field in ("code", "cure") if field in facts})
     subject = f"{facts.get('operator', '')} {facts.get('dtype', '')}"
@@ -73,7 +73,7 @@ def fail(name: str, **facts: Any) -> NoReturn:
 
 def _error_code_line(code: str) -> str:
     """The line with which the vendor's errors end."""
-    if not code or os.environ.get("TORCH_NPU_COMPACT_ERROR_OUTPUT") == "1":
+    if not code or core.variable("TORCH_NPU_COMPACT_ERROR_OUTPUT") == "1":
         return ""
     where = f"PID:{os.getpid()}, Device:{core.native.current_card()}, RankID:{os.environ.get('RANK', -1)}"
     return f"\n[ERROR] {time.strftime('%Y-%m-%d-%H:%M:%S')} ({where}) {code}"

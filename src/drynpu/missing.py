@@ -12,6 +12,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
+from drynpu import core
 from drynpu.ascend.names import is_vendor_module, is_vendor_name, vendor_exports
 
 
@@ -88,18 +89,28 @@ def needs_hardware(name: str, what: str) -> NoReturn:
 
 def only_on(chip: str, name: str) -> Callable[..., NoReturn]:
     """An operator of another chip. As on the card, it can be imported and fails when it is called."""
-    return refusing(name, f"{name} runs on {chip}, not on an Atlas A2 card, and is not implemented in drynpu.")
+    return refusing(
+        name, f"{name} runs on {chip}, not on the {core.settings().chip.name}, and is not implemented in drynpu."
+    )
 
 
 class _MissingModules(MetaPathFinder, Loader):
     """Asked last. `from torch_npu import name` ends here too, having dropped the AttributeError's text."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name.startswith("torch_npu.") and is_vendor_name(name) else None
+        if not core.settings().release.lacks(name):
+            return ModuleSpec(name, self) if name.startswith("torch_npu.") and is_vendor_name(name) else None
+        # A program that only asks `importlib.util.find_spec` has to hear what the release would answer.
+        is_importing = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
+        return ModuleSpec(name, self) if is_importing else None
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         # Without `name=`, or the import system would take it for its own error and replace the text.
+        if (release := core.settings().release).lacks(name):
+            raise (ModuleNotFoundError if is_vendor_module(name) or "." not in name else ImportError)(
+                release.explain(name)
+            )
         raise (ModuleNotFoundError if is_vendor_module(name) else ImportError)(_message(name))
 
 

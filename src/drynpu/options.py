@@ -39,6 +39,7 @@ OPTIONS = (
     Option("machine", "chip", "CHIP", f"One of {_MODELS}; by default {DEFAULT_CHIP}."),
     Option("machine", "devices", "N", "The number of cards; by default 1."),
     Option("machine", "memory", "SIZE", "Each card's memory, as 8GiB; by default the chip's."),
+    Option("machine", "torch_npu", "VERSION", "A release of torch_npu, by pip's version; by default the newest."),
     Option("activation", "force", "", "Simulate even on a machine that has a card."),
     Option("policy", "allow", "RULE", "Turn a rule off. Repeatable.", repeats=True),
     Option("policy", "keep_going", "", "Record refusals and carry on; then exit with 1."),

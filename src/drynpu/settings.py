@@ -1,4 +1,4 @@
-"""The simulated machine: its chip, cards and memory. Child processes get it through the environment."""
+"""The simulated machine: its chip, cards, memory and torch_npu. Child processes get it through the environment."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from decimal import Decimal
 from typing import TypeVar
 
 from drynpu.ascend.chips import DEFAULT_CHIP, Chip, find_chip
+from drynpu.ascend.releases import NEWEST, Release, find_release
 from drynpu.errors import DrynpuError
 
 MAX_CARDS = 32  # kMaxCards in the native core
@@ -74,20 +75,28 @@ class Settings:
     chip: Chip
     devices: int
     memory: int
+    release: Release = NEWEST
 
     @classmethod
     def read(
-        cls, chip: str | None = None, devices: int | str | None = None, memory: int | str | None = None
+        cls,
+        chip: str | None = None,
+        devices: int | str | None = None,
+        memory: int | str | None = None,
+        torch_npu: str | None = None,
     ) -> Settings:
         found = _choose(chip, "DRYNPU_CHIP", find_chip) or find_chip(DEFAULT_CHIP)
         return cls(
             found,
             _choose(devices, "DRYNPU_DEVICES", _parse_count) or 1,
             _choose(memory, "DRYNPU_MEMORY", parse_size) or found.memory,
+            _choose(torch_npu, "DRYNPU_TORCH_NPU", find_release) or NEWEST,
         )
 
     def export(self) -> None:
-        os.environ.update(DRYNPU_CHIP=self.chip.model, DRYNPU_DEVICES=str(self.devices))
+        os.environ.update(
+            DRYNPU_CHIP=self.chip.model, DRYNPU_DEVICES=str(self.devices), DRYNPU_TORCH_NPU=self.release.version
+        )
         # Left unset where it can be, so that a child that picks another chip gets that chip's memory.
         if self.memory == self.chip.memory:
             os.environ.pop("DRYNPU_MEMORY", None)
@@ -95,4 +104,5 @@ class Settings:
             os.environ["DRYNPU_MEMORY"] = str(self.memory)
 
     def __str__(self) -> str:
-        return f"{self.devices} x {self.chip.name}, {self.memory / 2**30:.4g} GiB each"
+        release = "" if self.release == NEWEST else f", torch_npu {self.release.version}"
+        return f"{self.devices} x {self.chip.name}, {self.memory / 2**30:.4g} GiB each{release}"

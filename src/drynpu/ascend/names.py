@@ -23,3 +23,8 @@ def vendor_exports(module: str) -> list[str]:
     """The `__all__` of `torch_npu.npu` or a module under it; empty where the vendor has none."""
     starred = (line[:-1].rpartition(".") for line in _listed() if line.endswith("*"))
     return sorted(name for parent, _, name in starred if parent == module)
+
+
+def vendor_members(module: str) -> list[str]:
+    names = (line.rstrip("*/").rpartition(".") for line in _listed())
+    return sorted(name for parent, _, name in names if parent == module)

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from drynpu import core
+
 VENDOR_BACKENDS = ("npu", "npugraph_ex", "npugraphs")
 
 
@@ -19,6 +21,8 @@ def graph_backend(
     """
     from drynpu.compile import engine
 
+    if (release := core.settings().release).lacks(f"backend {name}"):
+        raise RuntimeError(f"Invalid backend: {release.explain(f'backend {name}', f'the backend {name}')}")
     if name == "npugraph_ex":
         return engine.compile_graph(graph_module, inputs, config=engine.NpugraphExConfig(), **settings)
     if name == "npu":

@@ -127,7 +127,12 @@ def settings() -> Settings:
 
 @cache
 def profile() -> Profile:
-    return Profile.load(settings().chip.family)
+    return Profile.load(settings().chip.family, settings().release.layer)
+
+
+def variable(name: str) -> str | None:
+    """One of the vendor's environment variables, unless the release in force does not read it."""
+    return settings().release.variable(name)
 
 
 @cache

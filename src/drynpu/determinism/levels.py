@@ -25,6 +25,7 @@ class _Scopes(threading.local):
 
 _scopes = _Scopes()
 _process_level = 0
+why_no_level_3 = ""  # set for the releases of torch_npu that lack it
 _torch_flag = torch._C._get_deterministic_algorithms
 
 
@@ -33,6 +34,8 @@ def checked(level: int) -> int:
         raise TypeError(f"a deterministic level is an integer, not {type(level).__name__}")
     if not 0 <= level <= HIGHEST_LEVEL:
         raise RuntimeError(f"torch_npu.npu.set_deterministic_level supports configuring 0/1/2/3, not {level}.")
+    if why_no_level_3 and level == 3:
+        raise RuntimeError(f"set_deterministic_level currently only supports configuring 0/1/2: {why_no_level_3}")
     return next(known for known in range(HIGHEST_LEVEL + 1) if known == level)  # a constant, also for Dynamo
 
 

@@ -14,6 +14,7 @@ import torch
 from drynpu import core, missing
 from drynpu.ascend.dtypes import DTYPE_CONSTANTS
 from drynpu.ascend.operators import SCHEMAS, Schema
+from drynpu.ascend.releases import NEWEST
 from drynpu.core.untraced import untraced
 from drynpu.ops.formats import get_npu_format
 
@@ -26,7 +27,17 @@ def _kernels(overload: str) -> Any:
     from drynpu.ops.families import OPERATORS
     from drynpu.ops.kernels import Kernels
 
-    return Kernels(OPERATORS[overload])
+    if (release := core.settings().release) == NEWEST:
+        return Kernels(OPERATORS[overload])
+    from drynpu.ops.older import OlderKernels
+
+    return OlderKernels(OPERATORS[overload], next(each for each in SCHEMAS if each.overload == overload), release)
+
+
+@cache
+def _released() -> list[Schema]:
+    release = core.settings().release
+    return [schema for schema in SCHEMAS if not release.lacks(f"{schema.namespace}::{schema.overload}")]
 
 
 def _define(schema: Schema) -> None:
@@ -54,13 +65,21 @@ def _define(schema: Schema) -> None:
 
 def register() -> None:
     """Called at boot."""
-    for schema in SCHEMAS:
-        _define(schema)
+    if (release := core.settings().release) == NEWEST:
+        for schema in SCHEMAS:
+            _define(schema)
+        return
+    from drynpu.ops import older
+
+    for schema in _released():
+        _define(older.as_released(schema, release))
+    older.explain_arguments(_released(), release)
+    older.explain_operators(release)
 
 
 def exports() -> dict[str, Any]:
     """What `torch_npu` holds of this package, once it is registered."""
-    vendors = [schema for schema in SCHEMAS if schema.namespace != "aten"]
+    vendors = [schema for schema in _released() if schema.namespace != "aten"]
     elsewhere = {name.removeprefix("npu::"): chip for name, chip in core.profile().of_kind("other-chip").items()}
     return {
         **DTYPE_CONSTANTS,

@@ -192,7 +192,7 @@ def _placeholder(out: Any, device: torch.device) -> Any:
 
 
 def meet_no_backward(name: str) -> None:
-    if name in FAIL_IN_BACKWARD:
+    if name in FAIL_IN_BACKWARD and not core.settings().release.lacks("errors in backward"):
         raise RuntimeError(f"derivative for npu::{name} is not implemented. Train with the operators that it fuses.")
     warnings.warn(
         f"npu::{name}: an autograd kernel was not registered to the Autograd key(s). "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from enum import IntEnum
 from typing import Any
@@ -29,7 +28,7 @@ _COMPATIBLE = "TORCH_NPU_USE_COMPATIBLE_IMPL"
 
 _values = {
     **dict.fromkeys((*_CHOICES, *_DEPRECATED, *_DUMP_SWITCHES, *_FREE_FORM), ""),
-    **{name: os.environ.get(name.upper(), "") for name in (_COMPATIBLE, "bmmv2_enable")},
+    **{name: core.variable(name.upper()) or "" for name in (_COMPATIBLE, "bmmv2_enable")},
 }
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import uuid
 import warnings
@@ -63,7 +62,7 @@ def get_device_properties(device_name: DeviceLike = None) -> _NPUDevicePropertie
 
 def get_device_capability(device: DeviceLike = None) -> tuple[int, int] | None:
     """None, unless the environment gives a CUDA capability to pose as."""
-    text = os.environ.get(_CAPABILITY)
+    text = core.variable(_CAPABILITY)
     if not text:
         warnings.warn(f"An NPU has no device capability. Set {_CAPABILITY} to have one returned.", stacklevel=2)
         return None

@@ -72,7 +72,7 @@ def check_file_name(name: Any = None, /, *args: Any, **kwargs: Any) -> None:
 
 
 def check_capability(detail: str, /, *args: Any, **kwargs: Any) -> None:
-    if not os.environ.get("TORCH_NPU_DEVICE_CAPABILITY"):
+    if not core.variable("TORCH_NPU_DEVICE_CAPABILITY"):
         note("cuda-capability", detail)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import DataDependentOutputException, is_fake
 
 from drynpu.ops import dropout
 from drynpu.ops.attention import masks
@@ -283,9 +283,11 @@ def _plan(call: Call) -> list[Any]:
 
 def _gradients(call: Call, dy: Tensor, grad: str) -> dict[str, Tensor | None]:
     out, peak, total, _, seed, offset = call.results[:6]
-    found = getattr(torch.ops.npu, grad)(
+    backward = getattr(torch.ops.npu, grad)
+    taken = {argument.name for argument in backward.default._schema.arguments}  # fewer in older releases
+    found = backward(
         *(call.query, call.key, call.value, dy, call.head_num, call.input_layout),
-        **{name: getattr(call, name) for name in _PASSED_ON},
+        **{name: getattr(call, name) for name in _PASSED_ON if name in taken},
         softmax_max=peak,
         softmax_sum=total,
         attention_in=out,
@@ -293,13 +295,15 @@ def _gradients(call: Call, dy: Tensor, grad: str) -> dict[str, Tensor | None]:
         seed=seed,
         offset=offset,
     )
-    return dict(zip(("query", "key", "value", "pse", "sink"), found, strict=True))
+    return dict(zip(("query", "key", "value", "pse", "sink"), found, strict=False))
 
 
 def _trace_dropout_as_v3(call: Call) -> tuple[Any, ...] | None:
     """A graph would freeze the int seed and offset, and its backward would drop other elements than its forward."""
     if not (_draws_its_state(call) and is_fake(call.query)):
         return None
+    if not hasattr(torch.ops.npu, "npu_fusion_attention_v3"):  # in older releases, where this breaks the graph
+        raise DataDependentOutputException(torch.ops.npu.npu_fusion_attention.default)
     options = {name: getattr(call, name) for name in _PASSED_ON}
     options.update({name: torch.tensor(options[name], device="cpu") for name in _LENGTHS if call.given(name)})
     tensors = call.query, call.key, call.value

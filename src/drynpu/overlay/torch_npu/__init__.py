@@ -11,6 +11,7 @@ _record.join_the_run()
 from drynpu import boot as _boot
 from drynpu import missing as _missing
 from drynpu import ops as _ops
+from drynpu.npu import older as _older
 from drynpu.npu import transfer as _transfer
 from drynpu.npu.patches import UNSUPPORTED_DTYPES as unsupported_dtype
 from drynpu.ops.formats import Format
@@ -22,4 +23,5 @@ __getattr__ = _missing.attribute_hook(__name__, ParallelStore="drynpu.npu.utilit
 _boot.boot(npu)
 globals().update(_ops.exports())
 _missing.adopt(__name__)
+_older.apply()
 _transfer.follow_environment()
