@@ -85,6 +85,12 @@ def test_a_check_refuses_what_the_cpu_takes_and_not_its_neighbour(phrase):
     assert_same(neighbour(x.npu()), neighbour(x))
 
 
+def test_an_out_that_no_cast_reaches_is_refused_in_the_cpus_words():
+    x = torch.ones(2).npu()
+    with pytest.raises(RuntimeError, match="Float can't be cast to the desired output type Char"):
+        torch.addcmul(x, x, x, out=x.char())
+
+
 @pytest.fixture
 def internal_formats(monkeypatch):
     monkeypatch.setattr(torch.npu.config, "allow_internal_format", True)

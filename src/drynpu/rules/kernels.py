@@ -138,9 +138,15 @@ def _real(dtype: torch.dtype) -> torch.dtype:
     return dtype.to_real() if dtype.is_complex or dtype.is_floating_point else torch.float32
 
 
+def _of_three(self: Tensor, tensor1: Tensor, tensor2: Tensor, out: Tensor, **_: object) -> torch.dtype:
+    """What cannot be cast at all, the card first refuses in the CPU's words."""
+    dtype = _promoted(self, tensor1, tensor2)
+    return dtype if torch.can_cast(dtype, out.dtype) else out.dtype
+
+
 # The dtype that `out` has to have, where the CPU would convert to it.
 _OUT_DTYPES: dict[str, Callable[..., torch.dtype]] = {
-    "addcdiv.out addcmul.out": lambda self, tensor1, tensor2, **_: _promoted(self, tensor1, tensor2),
+    "addcdiv.out addcmul.out": _of_three,
     "angle.out": lambda self, **_: _real(self.dtype),
     "logit.out std.correction_out var.correction_out": lambda self, **_: self.dtype,
     "pow.Tensor_Scalar_out": lambda self, exponent, **_: with_number(self.dtype, exponent),
@@ -156,7 +162,7 @@ def _declare_out_dtype(operators: str, wanted: Callable[..., torch.dtype]) -> No
         example=lambda x: torch.addcmul(x, x, x, out=x.half()),
     )
     def out_of_another_dtype(out: Tensor, **arguments: Any) -> str | None:
-        if arguments.get("tensors") == [] or (dtype := wanted(**arguments)) == out.dtype:
+        if arguments.get("tensors") == [] or (dtype := wanted(**arguments, out=out)) == out.dtype:
             return None
         expected, given = (_SCALAR_NAMES.get(each, each) for each in (dtype, out.dtype))
         return f"expected dtype {expected} but got dtype {given}"
