@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import torch_npu
+from agreement import findings_of
 from helpers import assert_same, python
 
 VALUES = torch.arange(6.0).view(2, 3)
@@ -26,7 +27,9 @@ def saved(value, **options):
 )
 def test_save_and_load(location, device, as_zip):
     base = VALUES.npu(1)
-    file = saved([base, base.t()[1:]], _use_new_zipfile_serialization=as_zip)
+    # The card refuses to write the legacy format. A run that allows it does, and so did release 0.1.0.
+    file, found = findings_of(lambda: saved([base, base.t()[1:]], _use_new_zipfile_serialization=as_zip))
+    assert bool(found) != as_zip
     whole, part = torch.load(file, map_location=location)
     assert str(whole.device) == device and torch.equal(part.cpu(), VALUES.t()[1:])
     assert whole.untyped_storage().data_ptr() == part.untyped_storage().data_ptr()

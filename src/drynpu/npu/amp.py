@@ -59,6 +59,7 @@ def custom_bwd(bwd: Callable[..., Any]) -> Any:
 class GradScaler(torch.amp.GradScaler):
     """One optimizer's overflow also skips those that step after it. With `dynamic=False` none is skipped."""
 
+    _has_overflow = False  # in any optimizer's gradients, since the last update; release 0.1.0's pickles lack it
     get_npu_overflow_flag = staticmethod(hardware.get_npu_overflow_flag)
     clear_npu_overflow_flag = staticmethod(hardware.clear_npu_overflow_flag)
 
@@ -80,7 +81,6 @@ class GradScaler(torch.amp.GradScaler):
             raise ValueError("The backoff factor must be < 1.0.")
         super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
         self._dynamic = dynamic
-        self._has_overflow = False  # in any optimizer's gradients, since the last update
 
     def scale(self, outputs: Any) -> Any:
         for output in tree_leaves(outputs) if self._enabled else ():
