@@ -13,9 +13,11 @@ from drynpu.ascend.releases import NEWEST, Release
 from drynpu.cache import cache_folder
 from drynpu.errors import DrynpuError, say
 from drynpu.findings.policy import Policy
+from drynpu.guard import environment as guard_environment
 from drynpu.machine import folders, usage
-from drynpu.native_build import device_library
+from drynpu.native_build import device_library, shapes_library
 from drynpu.settings import Settings, is_forced
+from drynpu.sizing import Sizing
 
 OVERLAY = Path(__file__).resolve().parent / "overlay"
 _DEVICE_FILES = Path("/dev")
@@ -65,6 +67,10 @@ def prepare_environment(settings: Settings, force: bool = False, build: bool = T
     os.environ["DRYNPU_CACHE_DIR"] = str(cache_folder())
     if force:
         os.environ["DRYNPU_FORCE"] = "1"
+    if Sizing.read().shapes_only:
+        if build:
+            shapes_library().ensure_built()
+        guard_environment.export(device_library().ensure_built().parent if build else cache_folder())
 
 
 def activate(

@@ -183,3 +183,8 @@ def _remove_abandoned_builds(folder: Path) -> None:
 
 def device_library() -> NativeLibrary:
     return NativeLibrary("device", Path(__file__).parent / "core" / "native", apart="c10d")
+
+
+def shapes_library() -> NativeLibrary:
+    # torch offers no public way to a kernel that another has replaced.
+    return NativeLibrary("shapes", Path(__file__).parent / "shapes" / "native", flags=("-fno-access-control",))

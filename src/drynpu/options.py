@@ -15,8 +15,8 @@ from drynpu.ascend.chips import CHIPS, DEFAULT_CHIP
 PYTEST_PREFIX = "--drynpu-"
 PREFIX_VARIABLE = "DRYNPU_OPTION_PREFIX"  # how the entry point spells an option, for hints
 
-# Read by Settings.read, activation.prepare_environment, Policy.read and Reporting.
-Part = Literal["machine", "activation", "policy", "reporting"]
+# Read by Settings.read, activation.prepare_environment, Policy.read, Reporting and Sizing.read.
+Part = Literal["machine", "activation", "policy", "reporting", "sizing"]
 
 
 class Option(NamedTuple):
@@ -49,15 +49,23 @@ OPTIONS = (
     Option("reporting", "report", "FILE", "Write a .json or .html report. Repeatable.", repeats=True),
     Option("reporting", "format", "text|github", "How to print findings."),
 )
+# For `drynpu run` alone: a test of values has no use for them.
+SIZING_OPTIONS = (
+    Option("sizing", "shapes_only", "", "Keep no data in large tensors, to learn whether a real-size job fits."),
+    Option("sizing", "hollow_from", "SIZE", "The size from which a tensor keeps no data; by default 64KiB."),
+    Option("sizing", "as_rank", "R/N", "Run one process as rank R of N, with shapes only."),
+    Option("sizing", "steps", "N", "Stop the job after N optimizer steps."),
+)
 _FLAGS = re.compile(rf"(?<![\w-])--({'|'.join(option.flag('') for option in OPTIONS)})(?![\w-])")
 
 
 def given_for(part: Part, values: Mapping[str, Any]) -> dict[str, Any]:
-    return {option.name: values[option.name] for option in OPTIONS if option.part == part and option.name in values}
+    names = [option.name for option in (*OPTIONS, *SIZING_OPTIONS) if option.part == part]
+    return {name: values[name] for name in names if name in values}
 
 
 def variables_of(part: Part) -> list[str]:
-    return [option.variable for option in OPTIONS if option.part == part]
+    return [option.variable for option in (*OPTIONS, *SIZING_OPTIONS) if option.part == part]
 
 
 def spelled(hint: str) -> str:

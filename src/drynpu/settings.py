@@ -22,13 +22,17 @@ _SIZE = re.compile(r"(?P<number>\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:(?P<uni
 _T = TypeVar("_T")
 
 
-def parse_size(text: str) -> int:
-    """Bytes, from `8GiB`, `8G`, `8 gb` or a plain number. Units are binary, as on the card."""
-    match = _SIZE.fullmatch(text)
-    if not match:
-        raise DrynpuError(f"{text!r} is not a memory size. Give a number and a unit, such as 8GiB or 512MiB.")
+def bytes_in(text: str) -> int | None:
+    """From `8GiB`, `8G`, `8 gb` or a plain number. Units are binary, as on the card."""
+    if not (match := _SIZE.fullmatch(text)):
+        return None
     exponent = "kmgt".index(match["unit"].lower()) + 1 if match["unit"] else 0
-    size = int(Decimal(match["number"]) * 1024**exponent)
+    return int(Decimal(match["number"]) * 1024**exponent)
+
+
+def parse_size(text: str) -> int:
+    if (size := bytes_in(text)) is None:
+        raise DrynpuError(f"{text!r} is not a memory size. Give a number and a unit, such as 8GiB or 512MiB.")
     if not MIN_MEMORY <= size <= MAX_MEMORY:
         raise DrynpuError(
             f"a card with {text!r} of memory ({size} bytes) makes no sense. "
@@ -49,7 +53,7 @@ def _parse_switch(text: str) -> bool:
     return text.lower() in ("1", "true", "yes", "on")
 
 
-def _choose(given: object, variable: str, parse: Callable[[str], _T]) -> _T | None:
+def choose(given: object, variable: str, parse: Callable[[str], _T]) -> _T | None:
     """The argument, or else its environment variable."""
     # NFKC reads the full-width digits and letters that a Chinese keyboard types.
     text = unicodedata.normalize("NFKC", os.environ.get(variable, "") if given is None else str(given)).strip()
@@ -62,7 +66,7 @@ def _choose(given: object, variable: str, parse: Callable[[str], _T]) -> _T | No
 
 
 def is_on(variable: str, given: bool = False) -> bool:
-    return given or bool(_choose(None, variable, _parse_switch))
+    return given or bool(choose(None, variable, _parse_switch))
 
 
 def is_forced(force: bool = False) -> bool:
@@ -85,12 +89,12 @@ class Settings:
         memory: int | str | None = None,
         torch_npu: str | None = None,
     ) -> Settings:
-        found = _choose(chip, "DRYNPU_CHIP", find_chip) or find_chip(DEFAULT_CHIP)
+        found = choose(chip, "DRYNPU_CHIP", find_chip) or find_chip(DEFAULT_CHIP)
         return cls(
             found,
-            _choose(devices, "DRYNPU_DEVICES", _parse_count) or 1,
-            _choose(memory, "DRYNPU_MEMORY", parse_size) or found.memory,
-            _choose(torch_npu, "DRYNPU_TORCH_NPU", find_release) or NEWEST,
+            choose(devices, "DRYNPU_DEVICES", _parse_count) or 1,
+            choose(memory, "DRYNPU_MEMORY", parse_size) or found.memory,
+            choose(torch_npu, "DRYNPU_TORCH_NPU", find_release) or NEWEST,
         )
 
     def export(self) -> None:

@@ -54,7 +54,8 @@ def test_keep_going_finds_everything_in_one_run(tmp_path):
     ]
     assert report()["version"] == 1 and report()["findings"][0]["file"] == str(tmp_path / "job.py")
     assert "job.py:4\n  error [float64-kernel] repeat_interleave has no kernel for DT_DOUBLE (3 times)" in done.stderr
-    assert "\ndrynpu: 3 errors, 2 notes; peak memory npu:0 68.0 MiB of 32.0 MiB; ran " in done.stderr
+    peak = "peak memory npu:0 68.0 MiB of 32.0 MiB; it does not fit, by 36.0 MiB"
+    assert f"\ndrynpu: 3 errors, 2 notes; {peak}; ran " in done.stderr
 
 
 def test_a_caught_refusal_leaves_the_status_alone_and_an_allowed_rule_is_silent():

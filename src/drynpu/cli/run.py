@@ -21,12 +21,15 @@ from drynpu.findings.policy import Policy
 from drynpu.findings.reporting import Reporting
 from drynpu.machine import folders
 from drynpu.masking import mask_secrets
-from drynpu.options import OPTIONS, PREFIX_VARIABLE, given_for
+from drynpu.options import OPTIONS, PREFIX_VARIABLE, SIZING_OPTIONS, given_for
 from drynpu.settings import Settings
+from drynpu.sizing import Sizing
 from drynpu.torch_install import is_torch_installed
 
 
-@click.command(context_settings={"allow_interspersed_args": False}, params=list(map(as_click, OPTIONS)))
+@click.command(
+    context_settings={"allow_interspersed_args": False}, params=list(map(as_click, OPTIONS + SIZING_OPTIONS))
+)
 @click.option("-m", "is_module", is_flag=True, help="The target is a Python module.")
 @click.argument("target", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT.py | -m MODULE | COMMAND) [ARGS]...")
 def run(is_module: bool, target: tuple[str, ...], **values: Any) -> None:
@@ -37,12 +40,16 @@ def run(is_module: bool, target: tuple[str, ...], **values: Any) -> None:
     os.environ.pop(PREFIX_VARIABLE, None)
     script = [word for word in target if word.endswith(".py") and os.path.isfile(word)][:1]
     reporting = Reporting(target, target, script, **given_for("reporting", values))
+    sizing = Sizing.read(**given_for("sizing", values))
+    if sizing.cards() and not os.environ.get("DRYNPU_DEVICES"):
+        os.environ["DRYNPU_DEVICES"] = str(sizing.cards())
     settings, policy = Settings.read(**given_for("machine", values)), Policy.read(**given_for("policy", values))
     if not target:
         raise DrynpuError("nothing to run. Give a script, -m MODULE or a command, as in: drynpu run train.py")
     command = [sys.executable, "-m", *target] if is_module else _command_for(*target)
     # A command may belong to another environment, whose torch then gets its own build.
     build = command[0] == sys.executable or is_torch_installed()
+    sizing.export(settings.devices)
     prepare_environment(settings, build=build, **given_for("activation", values))
     policy.export()
     collection = Collection(reporting)

@@ -10,6 +10,7 @@ from drynpu import core
 from drynpu.determinism import unpromised
 from drynpu.determinism.operators import TREATMENTS
 from drynpu.native_build import NativeLibrary
+from drynpu.sizing import sizing
 
 # No contraction: every fused multiply-add has to be one that the source asks for.
 KERNELS = NativeLibrary("invariant", Path(__file__).with_name("kernels"), flags=("-O3", "-ffp-contract=off"))
@@ -35,7 +36,9 @@ def load() -> Library:
             KERNELS.load()
             unpromised.register()
             library = cast(Library, core.Bridge("drynpu_invariant"))
-            core.native.use_substitutes(*library.install({name: each.name for name, each in TREATMENTS.items()}))
+            functions = library.install({name: each.name for name, each in TREATMENTS.items()})
+            if not sizing().shapes_only:  # the kernels would compute on hollow tensors
+                core.native.use_substitutes(*functions)
             loaded = library
         return loaded
 

@@ -17,6 +17,7 @@ from drynpu.findings.policy import Policy
 from drynpu.findings.report import Report
 from drynpu.findings.reporting import Reporting
 from drynpu.settings import Settings
+from drynpu.sizing import Sizing
 
 # A shell waits, out of the way of the job's signals and its list of children. Only if the pipe closes with no word
 # from the launcher does it start a Python.
@@ -30,6 +31,7 @@ class Collection:
     def __init__(self, reporting: Reporting) -> None:
         self.reporting = reporting
         self._machine, self._keep_going = str(Settings.read()), Policy.read().keep_going
+        self._sizing = Sizing.read()
         outer = spool.find()
         self.outer = outer if outer and os.access(outer / spool.MARKER, os.W_OK) else None
         self.folder = spool.create(self.outer)
@@ -60,6 +62,7 @@ class Collection:
     def finish(self, exit_status: int, incomplete: str | None = None) -> tuple[Report, list[str]]:
         """The report, and what went wrong in writing it."""
         report = Report(exit_status=exit_status, machine=self._machine, incomplete=incomplete)
+        report.shapes_only, report.as_rank = self._sizing.shapes_only, self._sizing.as_rank
         lost = merge(self.folder, report, self._keep_going)
         report.exit_status = report.exit_status or int(lost)
         self.reporting.judge(report)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from drynpu.findings import spool
+from drynpu.findings import fit, spool
 from drynpu.findings.record import TIMELINE_WORDS
 from drynpu.findings.report import CardUse, Finding, Report
 
@@ -27,6 +27,7 @@ def merge(folder: Path, report: Report, keep_going: bool) -> bool:
         except (OSError, ValueError, LookupError, TypeError):
             loss = spool.loss(part) or f"a record in {part} is damaged"
         report.incomplete = report.incomplete or loss
+        report.stopped = report.stopped or spool.stop_in(part)
         lost |= bool(loss) and (part == folder or keep_going)
     merger.finish()
     return lost
@@ -50,10 +51,16 @@ class _Merger:
         for entry in _entries(path):
             if "pid" in entry:
                 process = entry
+                self._report.shapes_only |= entry["shapes_only"]
+            elif "allocates" in entry:
+                continue
             elif "card" in entry:
                 words = _words(path.with_suffix(f".card{entry['card']}"))
                 if len(words) == TIMELINE_WORDS and words[0]:
                     self._report.memory.append(_card_use(entry, process["pid"], words))
+                    if len(sheet := _words(path.with_suffix(f".sheet{entry['card']}"))) == fit.SHEET_WORDS:
+                        lines = {each["allocates"]: each["where"] for each in _entries(path) if "allocates" in each}
+                        fit.describe(self._report.memory[-1], sheet, lines)
             else:
                 count = counts[entry["slot"]] if entry["slot"] < len(counts) else 0
                 if "finding" in entry:
@@ -92,8 +99,9 @@ class _Merger:
             finding.expected = was_raised and (job_passed or tests_passed)
         start = min((use.timeline[0][0] for use in report.memory), default=0)
         for use in report.memory:
-            for point in use.timeline:
-                point[0] = round(point[0] - start, 4)
+            for point in (*use.timeline, *use.parts_timeline):
+                point[0] = max(round(point[0] - start, 4), 0)
+        report.fit = fit.judge(report)
 
 
 def _card_use(entry: dict[str, Any], pid: int, words: array[int]) -> CardUse:

@@ -22,8 +22,10 @@ from typing import Any, Literal
 from drynpu.ascend.rule import Rule
 from drynpu.errors import say
 from drynpu.findings import baseline, spool
+from drynpu.findings.fit import SHEET_WORDS
 from drynpu.findings.locate import NOWHERE, Place, places
 from drynpu.findings.policy import Policy
+from drynpu.sizing import sizing
 
 MAX_FINDINGS = 10_000  # distinct ones in a process; later ones are counted by rule, with no line
 TIMELINE_WORDS = 4 + 3 * 512 + 1  # Timeline in the native core
@@ -45,6 +47,7 @@ class Recorder:
         self._rank = os.environ.get("RANK")
         self._slots: dict[tuple[Any, ...], tuple[int, bool]] = {}
         self._call_counts: dict[tuple[str, str], memoryview] = {}
+        self._lines: dict[tuple[Place, Place], int] = {}
         self._lock = threading.RLock()
         self._has_begun = self._has_failed = False
 
@@ -82,6 +85,20 @@ class Recorder:
                 self._slots[kind, name], self._call_counts[kind, name] = (len(self._slots), False), counter
             return self._call_counts[kind, name]
         return None
+
+    def sheet(self, card: int) -> mmap.mmap | None:
+        """Memory for the native core to keep what a card's memory is made of."""
+        with self._or_tell_the_launcher():
+            return self._mapped(f"sheet{card}", SHEET_WORDS)
+        return None
+
+    def number_of(self, where: tuple[Place, Place]) -> int:
+        """Of a line that allocates, on every sheet."""
+        with self._or_tell_the_launcher():
+            if where not in self._lines and len(self._lines) < MAX_FINDINGS:
+                self._lines[where] = len(self._lines) + 1
+                self._write(allocates=self._lines[where], where=where)
+        return self._lines.get(where, 0)
 
     def _describe(self, rule: Rule, message: str, subject: str, place: Place, library: Place, test: str) -> bool:
         file, line = place
@@ -128,7 +145,8 @@ class Recorder:
                 say(f"process {os.getpid()} cannot record its findings in {self.folder}: {error.strerror}")
 
     def _write(self, **entry: Any) -> None:
-        entries = [entry] if self._has_begun else [{"pid": os.getpid(), "rank": self._rank}, entry]
+        process = {"pid": os.getpid(), "rank": self._rank, "shapes_only": sizing().shapes_only}
+        entries = [entry] if self._has_begun else [process, entry]
         with open(f"{self._stem}.jsonl", "a", encoding="ascii") as file:
             file.write("".join(json.dumps(entry) + "\n" for entry in entries if entry))
         self._has_begun = True

@@ -29,6 +29,17 @@ class Finding:
 
 
 @dataclass
+class Holder:
+    """A line, and what it had allocated that was alive at the peak."""
+
+    bytes: int
+    file: str
+    line: int
+    library_file: str | None
+    library_line: int | None
+
+
+@dataclass
 class CardUse:
     """By one process."""
 
@@ -39,6 +50,33 @@ class CardUse:
     peak_reserved: int
     # Seconds since the run's first allocation, the most allocated then, what stayed allocated, and reserved.
     timeline: list[list[float]]
+    parts: dict[str, int] = field(default_factory=dict)  # they add up to `peak_reserved`
+    lines: list[Holder] = field(default_factory=list)
+    parts_timeline: list[list[float]] = field(default_factory=list)  # seconds, then each of fit.PARTS
+    needed_when_refused: int = 0  # reserved, plus the latest request that did not fit
+
+
+@dataclass
+class Fit:
+    verdict: str  # "fits", "close", "does not fit" or "unknown"
+    card: int
+    pid: int
+    capacity: int
+    needed: int
+    spare: int  # negative for what is lacking
+    is_lower_bound: bool  # the job did not get far enough to show all that it needs
+    was_refused: bool  # memory, even if the job caught that
+    may_grow_by: int  # in a second step, if the job was stopped after its first
+    not_counted: list[str]
+
+
+@dataclass
+class Stop:
+    reason: str
+    steps: int
+    as_asked: bool  # by --steps, and not by the guard on checkpoints
+    file: str | None
+    line: int | None
 
 
 @dataclass(frozen=True)
@@ -80,6 +118,10 @@ class Report:
     exercised: Exercised = field(default_factory=Exercised)
     npu_required: bool = False
     scanned: Scanned | None = None
+    shapes_only: bool = False  # no value was tested
+    as_rank: tuple[int, int] | None = None
+    stopped: Stop | None = None
+    fit: Fit | None = None
 
     def new_findings(self) -> list[Finding]:
         return [finding for finding in self.findings if not finding.accepted]

@@ -14,10 +14,12 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from drynpu.errors import DrynpuError
+from drynpu.findings.report import Stop
 
 VARIABLE = "DRYNPU_FINDINGS_DIR"
 MARKER = "intact"  # one zero byte for as long as nothing is lost: changing or deleting it needs no room on the disk
 BASELINE = "baseline.pickle"
+_STOPS = "stops"
 _SETTINGS = "settings.json"
 _PREFIX = "drynpu-findings-"
 # The folder is also named by an entry of PYTHONPATH that leads nowhere. A process that has the device has that too,
@@ -76,6 +78,23 @@ def loss(folder: Path) -> str | None:
     except OSError:
         return f"{folder} was emptied during the run, or could not be written"
     return f"a process could not write to {folder}"
+
+
+def note_stop(folder: Path, stop: Stop) -> bool:
+    try:
+        with open(folder / _STOPS, "a", encoding="ascii") as file:
+            file.write(json.dumps(vars(stop)) + "\n")
+    except OSError:
+        return False
+    return True
+
+
+def stop_in(folder: Path) -> Stop | None:
+    """The first, if any process was stopped."""
+    try:
+        return Stop(**json.loads((folder / _STOPS).read_text().partition("\n")[0]))
+    except (OSError, ValueError):
+        return None
 
 
 def note_test(folder: Path, test: str, failed: bool) -> None:

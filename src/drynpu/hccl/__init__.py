@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from drynpu.sizing import sizing
+
 exit_handlers: list[Callable[[], None]] = []
 
 
@@ -22,6 +24,10 @@ def register() -> None:
 
         torch.distributed.Backend.register_backend("hccl", _create, extended_api=True, devices=["npu"])
         patches.apply()
+        if sizing().as_rank:
+            from drynpu.hccl import absent
+
+            absent.leave_the_others_out()
         # Registered now, so that they run after the program's own, which may still use a group.
         atexit.register(lambda: [handler() for handler in exit_handlers])
 

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from drynpu.findings.locate import Place, places
+from drynpu.guard import stopping
 from drynpu.hccl import calls, collectives, link
 from drynpu.hccl.calls import Call
 from drynpu.hccl.collectives import Transfer
@@ -162,6 +163,7 @@ class Communicator:
         except LinkError as error:
             if self._is_aborted:
                 return f"hccl: {job.text} did not finish. The group was shut down.", False
+            stopping.follow_the_others()
             rule, self._failure = self._explain(error, job)
             return record(rule, self._failure, job.place)
         except _Mismatch as error:

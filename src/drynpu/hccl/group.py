@@ -11,10 +11,13 @@ import torch.distributed as dist
 
 from drynpu import core
 from drynpu.findings import record
+from drynpu.findings.fit import Part
 from drynpu.hccl import bridge, checks
 from drynpu.hccl.communicator import Communicator
-from drynpu.hccl.options import Options, call_timeout, connect_timeout
+from drynpu.hccl.options import HostOptions, Options, call_timeout, connect_timeout
 from drynpu.hccl.request import Request
+from drynpu.sizing import sizing
+from drynpu.state import parts
 
 _stream_numbers = itertools.count(1)
 
@@ -41,6 +44,14 @@ class _Batch:
         bridge.complete(self.promise, self._error)
 
 
+def _transport(options: Options) -> type[Communicator]:
+    if not sizing().as_rank:
+        return Communicator
+    from drynpu.hccl import alone
+
+    return alone.AloneOnTheHost if isinstance(options, HostOptions) else alone.Alone
+
+
 class Group:
     def __init__(self, store: dist.Store, rank: int, size: int, options: Options) -> None:
         if not 0 <= rank < size:
@@ -53,7 +64,7 @@ class Group:
         # As on the card: a stream for each peer's messages, and one for collectives and batches.
         self._streams: dict[int | None, int] = defaultdict(_stream_numbers.__next__)
         ranks = options.global_ranks_in_group if len(options.global_ranks_in_group) == size else range(size)
-        self.communicator = Communicator(store, rank, ranks, connect_timeout(options))
+        self.communicator = _transport(options)(store, rank, ranks, connect_timeout(options))
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.options._timeout = timeout
@@ -70,6 +81,7 @@ class Group:
         job = self.communicator.prepare(request, timeout, card)
         if not core.native.in_kernel():
             record.count_call("collectives", request.name)
+        parts.label(request.tensors, Part.COLLECTIVES)
         self._batch = batch
         stream = self._streams[request.peer if request.is_message and not batch else None]
         promise, work = bridge.new_promise(results, job.card, stream, batch and batch.promise)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from datetime import timedelta
+from typing import Any
 
 from torch._C._distributed_c10d import Backend
 
@@ -21,6 +22,12 @@ class Options(Backend.Options):
         self.global_ranks_in_group = []
         self.hccl_config: dict[str, int | str] = {}
         self.group_id = ""
+
+
+class HostOptions(Options):
+    """Under `--as-rank`, of a group that stands for one of gloo's, to which HCCL's rules do not apply."""
+
+    group_name: Any = ""
 
 
 def is_deterministic() -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from drynpu import core, enforce
+from drynpu.guard import stand_ins
 
 _legacy_rule = ContextVar("legacy_rule", default="legacy-save")
 
@@ -52,6 +53,19 @@ def _write_file(self: torch.UntypedStorage, *args: Any) -> None:
     if self.device.type == "npu" and self.nbytes():
         enforce.refuse(_legacy_rule.get())
     torch._C.StorageBase._write_file(self, *args)  # type: ignore[attr-defined]
+
+
+def refuse_stand_ins() -> None:
+    """In a run with true values."""
+    stand_ins.open_safetensors(shapes_only=False)
+    # safetensors calls this too, which covers a `safe_open` that was imported before torch.
+    map_file = torch.UntypedStorage.from_file
+
+    def from_file(filename: str, *args: Any, **kwargs: Any) -> Any:
+        stand_ins.refuse(filename)
+        return map_file(filename, *args, **kwargs)
+
+    torch.UntypedStorage.from_file = staticmethod(from_file)  # type: ignore[method-assign]
 
 
 def _rebuild_npu_tensor(

@@ -17,8 +17,10 @@ from drynpu.ascend.operators import FAIL_IN_BACKWARD, NAMESPACES
 from drynpu.core.kernel_scope import one_kernel
 from drynpu.findings import record
 from drynpu.ops.call import NULL_ARGUMENT, Call, Out
+from drynpu.ops.hollow import planned_results
 from drynpu.ops.registry import Backward, Operator
 from drynpu.rules import evaluator
+from drynpu.sizing import sizing
 
 # The vendor gives these operators no autocast policy: they take what they are handed. So must their formulas.
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
@@ -121,7 +123,7 @@ class Kernels:
     @one_kernel
     def run_formula(self, call: Call) -> Any:
         with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
-            results = self.operator.formula(call)
+            results = (sizing().shapes_only and planned_results(call)) or self.operator.formula(call)
             if not self.operator.plan:
                 return results
             return self.pack([_conform(*pair) for pair in zip(_as_sequence(results), call.results, strict=True)])

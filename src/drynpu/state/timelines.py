@@ -9,6 +9,7 @@ import os
 
 from drynpu import core
 from drynpu.findings.record import on_change, recorder
+from drynpu.state import parts
 
 _physical_ids: list[int] = []
 _timelines: dict[int, mmap.mmap | None] = {}  # the core writes to these
@@ -26,6 +27,7 @@ def _follow_recorder() -> None:
         memory = sink.timeline(physical_id, core.settings().memory) if sink else None
         core.native.keep_timeline(card, ctypes.addressof(ctypes.c_char.from_buffer(memory)) if memory else 0)
         _timelines[card] = memory
+        parts.keep(card, physical_id)
     counter = sink.counter_of_calls("other_operators") if sink and _physical_ids else None
     _counters.extend([counter] if counter else [])
     if _physical_ids:

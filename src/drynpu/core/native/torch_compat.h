@@ -51,6 +51,7 @@ struct _object;
 extern "C" {
 int PyGILState_Ensure();
 void PyGILState_Release(int);
+void* PyGILState_GetThisThreadState();
 _object* PyEval_GetFrame();
 _object* PyFrame_GetBack(_object*);
 _object* PyFrame_GetCode(_object*);

@@ -372,6 +372,9 @@ at::Tensor HostCall::take(at::Tensor result) {
       return loan.source_tensor();
     }
   }
+  if (!lent && impl->dim() == 0 && storage.nbytes() > impl->itemsize()) {
+    return take(result.clone()); // the CPU reduces some losses in place, and the card keeps only the number
+  }
   const bool exclusive = result.use_count() == 1 && storage.use_count() == 1;
   c10::Storage moved = take_storage(storage, exclusive);
   if (exclusive) {

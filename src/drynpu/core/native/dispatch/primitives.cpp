@@ -1,7 +1,7 @@
 #include "dispatch/primitives.h"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/ops/copy_native.h>
+#include <ATen/ops/copy_ops.h>
 #include <ATen/ops/resize_native.h>
 #include <c10/core/DeviceGuard.h>
 
@@ -75,7 +75,8 @@ at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool non_blocking)
   }
   HostCall call("aten::copy_");
   const at::Tensor& target = call.lend(self, {.name = "self", .written = true, .placement = Placement::kAnywhere});
-  at::native::copy_(const_cast<at::Tensor&>(target), call.lend(source, {.name = "src", .placement = Placement::kAnywhere}));
+  const at::Tensor& lent = call.lend(source, {.name = "src", .placement = Placement::kAnywhere});
+  at::_ops::copy_::redispatch(c10::DispatchKeySet(c10::DispatchKey::CPU), const_cast<at::Tensor&>(target), lent, false);
   if (self.is_privateuseone() && is_rearranged(source) && self.strides() == source.strides()) { // a clone, or a conversion
     mark_rearranged(self);
   }

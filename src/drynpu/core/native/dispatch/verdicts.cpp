@@ -1,12 +1,10 @@
 #include "dispatch/verdicts.h"
 
-#include <c10/core/impl/TorchDispatchModeTLS.h>
-#include <c10/util/ScopeExit.h>
 #include <pthread.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
-#include "torch_compat.h"
+#include "python_calls.h"
 
 namespace drynpu {
 namespace {
@@ -23,14 +21,8 @@ std::atomic<size_t> generation{0};
 thread_local bool remembers = true;
 thread_local std::unordered_map<size_t, Remembered> remembered;
 
-// An operator, and not a ctypes callback, so that an exception in it, even a KeyboardInterrupt, is not lost.
 c10::Stack call_python(const c10::OperatorHandle& op, c10::Stack stack) {
-  // torch hands a Python kernel's call to any active dispatch mode.
-  const c10::impl::TorchDispatchModeTLS modes = c10::impl::TorchDispatchModeTLS::get_state();
-  const c10::impl::ForceDispatchKeyGuard keys;
-  c10::impl::TorchDispatchModeTLS::set_state({});
-  const auto restore = c10::make_scope_exit([&] { c10::impl::TorchDispatchModeTLS::set_state(modes); });
-  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  call_in_python(op, stack);
   // The answer starts with the error, if any. Raised here, its traceback ends at the user's line.
   const std::string &type = stack[0].toStringRef(), &text = stack[1].toStringRef();
   TORCH_CHECK_WITH(OutOfMemoryError, type != "MemoryError", text);
@@ -77,24 +69,6 @@ bool is_traced(const c10::IValue& value) {
 size_t variable(const char* name) {
   const char* value = std::getenv(name);
   return value ? std::hash<std::string_view>()(value) : 0;
-}
-
-// Folds Python's frames into `key`, from the innermost, until `enough` says so.
-template <class Enough>
-size_t with_frames(size_t key, Enough enough) {
-  if (enough(key, nullptr)) {
-    return key;
-  }
-  const int lock = PyGILState_Ensure();
-  _object* frame = PyEval_GetFrame();
-  for (Py_IncRef(frame); frame;) {
-    _object* code = PyFrame_GetCode(frame);
-    key = mix(key, reinterpret_cast<size_t>(code), PyFrame_GetLineNumber(frame));
-    Py_DecRef(std::exchange(frame, enough(key, code) ? nullptr : PyFrame_GetBack(frame)));
-    Py_DecRef(code);
-  }
-  PyGILState_Release(lock);
-  return key;
 }
 
 } // namespace

@@ -9,6 +9,7 @@
 
 #include "dispatch/kernel_scope.h"
 #include "dispatch/verdicts.h"
+#include "memory/breakdown.h"
 #include "memory/host_memory.h"
 #include "memory/sharing.h"
 #include "streams/waits.h"
@@ -34,6 +35,7 @@ struct Allocation {
   Ledger::Block* block;
   c10::DeviceIndex card;
   std::shared_ptr<c10::DataPtr> aliased_host; // takes over from `host` at the first weak alias
+  Holding holding;
 
   void* data() const {
     return aliased_host ? aliased_host->get() : host.get();
@@ -62,6 +64,9 @@ void tell_profiler(void* data, const Ledger::Block* block, c10::DeviceIndex card
 
 void release(void* context) {
   const std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
+  if (allocation->holding.born) {
+    count_out(allocation->holding);
+  }
   if (allocation->block) {
     tell_profiler(allocation->data(), allocation->block, allocation->card, -1);
     ledgers[allocation->card].refund(allocation->block);
@@ -73,6 +78,7 @@ thread_local std::tuple<int64_t, int64_t> last_refused; // the card, and the byt
 // Returns if the card may be overdrawn.
 void refuse_for_memory(c10::DeviceIndex card, size_t bytes, const c10::Error& error) {
   last_refused = {card, bytes};
+  count_refusal(card, ledgers[card].stats().reserved_bytes[0].current + bytes);
   refuse("out-of-memory", "", error.what_without_backtrace());
 }
 
@@ -85,6 +91,15 @@ Ledger::Block* charge(c10::DeviceIndex card, size_t bytes) {
     }
     refuse_for_memory(card, bytes, error);
     return ledgers[card].charge(bytes, current_stream(card), /*overdraw=*/true);
+  }
+}
+
+void charge(Allocation& allocation, size_t bytes) {
+  const bool is_counted = bytes >= Holding::kFrom;
+  const Holding::Origin origin = is_counted ? origin_of(allocation.card, bytes) : Holding::Origin();
+  allocation.block = charge(allocation.card, bytes);
+  if (is_counted) {
+    count_in(allocation.holding, allocation.card, allocation.block->size, bytes, origin);
   }
 }
 
@@ -136,7 +151,7 @@ class CardAllocator final : public DeviceAllocatorBase {
 class CheckedCpuAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    if (!working_for || *working_for < 0) {
+    if (!working_for || *working_for < 0 || takes_no_memory()) {
       return stock_cpu_allocator->allocate(bytes);
     }
     if (bytes >= kCheckBeforeComputingFrom) {
@@ -216,18 +231,28 @@ c10::DataPtr adopt(c10::DataPtr& host, size_t bytes, c10::DeviceIndex card) {
   if (bytes == 0) {
     return {nullptr, c10::Device(kNpu, card)};
   }
-  Ledger::Block* block = scratch_is_free() ? nullptr : charge(card, bytes);
+  std::unique_ptr<Allocation> allocation(new Allocation{.card = card});
+  if (!scratch_is_free()) {
+    charge(*allocation, bytes);
+  }
   void* data = host.get();
-  tell_profiler(data, block, card, +1);
-  return {data, new Allocation{std::move(host), block, card}, release, c10::Device(kNpu, card)};
+  allocation->host = std::move(host);
+  tell_profiler(data, allocation->block, card, +1);
+  return {data, allocation.release(), release, c10::Device(kNpu, card)};
 }
 
 void charge_late(const at::Tensor& tensor) {
   auto* allocation = tensor.has_storage() ? tensor.storage().data_ptr().cast_context<Allocation>(release) : nullptr;
   if (allocation && !allocation->block) {
-    allocation->block = charge(allocation->card, tensor.storage().nbytes());
+    charge(*allocation, tensor.storage().nbytes());
     tell_profiler(allocation->data(), allocation->block, allocation->card, +1);
   }
+}
+
+Holding* holding_of(const at::Tensor& tensor) {
+  const bool is_plain = tensor.is_privateuseone() && tensor.has_storage() && !tensor.key_set().has_any(c10::python_ks);
+  auto* allocation = is_plain ? tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().cast_context<Allocation>(release) : nullptr;
+  return allocation ? &allocation->holding : nullptr;
 }
 
 WorkingFor::WorkingFor(const c10::DeviceIndex& card) : outer_(std::exchange(working_for, &card)) {
@@ -279,6 +304,7 @@ c10::DataPtr weak_alias(c10::StorageImpl& storage) {
 
 TORCH_LIBRARY_FRAGMENT(drynpu, library) {
   library.def("last_refused_request", [] { return last_refused; });
+  library.def("let_memory_be_hollow", [](int64_t address) { is_computing = reinterpret_cast<bool (*)()>(address); });
 }
 
 } // namespace drynpu

@@ -80,7 +80,7 @@ size_t absent_bytes(const void* start, size_t bytes) {
 } // namespace
 
 c10::DataPtr reserve_host_memory(c10::Allocator& cpu_allocator, size_t bytes) {
-  if (bytes < kMapFrom) {
+  if (bytes < kMapFrom || is_computing) {
     try {
       return cpu_allocator.allocate(bytes);
     } catch (const c10::Error&) {
@@ -99,6 +99,9 @@ bool host_can_hold(size_t bytes, const void* start) {
   thread_local size_t allowance = 0;
   if (bytes <= allowance) {
     allowance -= bytes;
+    return true;
+  }
+  if (takes_no_memory()) {
     return true;
   }
   const size_t room = std::max<int64_t>(available_host_memory() - kHostMargin, 0);

@@ -6,6 +6,13 @@
 
 namespace drynpu {
 
+// Set in a shapes-only run. It says whether this thread's kernel writes what it allocates, which few then do.
+inline bool (*is_computing)() = nullptr;
+
+inline bool takes_no_memory() {
+  return is_computing && !is_computing();
+}
+
 // Uninitialised memory. A large request takes address space only, so that `empty` can fill the card.
 c10::DataPtr reserve_host_memory(c10::Allocator& cpu_allocator, size_t bytes);
 

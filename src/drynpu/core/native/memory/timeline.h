@@ -33,7 +33,6 @@ struct Timeline {
     peak_reserved = std::max(peak_reserved, reserved);
   }
 
- private:
   static int64_t now_ns() {
     timespec time;
 #ifdef CLOCK_MONOTONIC_COARSE
@@ -44,6 +43,7 @@ struct Timeline {
     return time.tv_sec * int64_t{1'000'000'000} + time.tv_nsec;
   }
 
+ private:
   void widen() {
     for (int index = 0; index < kSpans / 2; ++index) {
       const Span first = spans[2 * index], second = spans[2 * index + 1];

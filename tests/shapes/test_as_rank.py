@@ -1,0 +1,41 @@
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+RANKS = Path(__file__).with_name("ranks.py")
+TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+
+
+def peaks(done):
+    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"')))
+
+
+def test_the_last_of_4096_ranks_runs_alone(dry):
+    done = dry("--as-rank=4095/4096", RANKS, "collectives", "fsdp2", "ddp")
+    assert all(peaks(done)[name] > 0 for name in ("fsdp2", "ddp"))
+    assert done.report["shapes_only"] and done.report["as_rank"] == [4095, 4096]
+    (use,) = done.report["memory"]
+    assert use["card"] == 7 and use["parts"]["collectives"] > use["parts"]["parameters"] > 0
+    assumed = [finding["message"].split()[0] for finding in done.report["findings"] if finding["rule"] == "assumption"]
+    assert assumed == ["broadcast_object_list", "recv"]
+
+
+def compare(dry, python, names):
+    real, alone = dry("--devices=2", python, *TORCHRUN, RANKS, *names), dry("--as-rank=1/2", python, RANKS, *names)
+    assert peaks(alone) == pytest.approx(peaks(real), rel=0.02)
+
+
+@pytest.mark.slow
+def test_a_rank_alone_has_the_peak_that_it_has_with_the_other(dry):
+    compare(dry, sys.executable, ["ddp", "fsdp", "fsdp2", "tensor_parallel"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["zero2", "zero3"])
+def test_likewise_under_deepspeed(dry, name):
+    if not (python := os.environ.get("TEST_DEEPSPEED_PYTHON")):
+        pytest.skip("needs TEST_DEEPSPEED_PYTHON")
+    compare(dry, python, [name])
