@@ -12,6 +12,7 @@ from drynpu.cli.doctor import doctor
 from drynpu.cli.rules import rules
 from drynpu.cli.run import run
 from drynpu.cli.scan import scan
+from drynpu.cli.weights import weights
 from drynpu.errors import BAD_INPUT, DrynpuError, say
 
 
@@ -26,7 +27,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, scan, doctor, rules, audit, support, check, verify],
+    commands=[run, weights, scan, doctor, rules, audit, support, check, verify],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="drynpu")
