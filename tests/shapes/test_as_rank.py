@@ -23,6 +23,15 @@ def test_the_last_of_4096_ranks_runs_alone(dry):
     assert assumed == ["broadcast_object_list", "recv"]
 
 
+@pytest.mark.slow
+def test_torchrun_starts_that_rank_alone(dry, tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import sys, torch.distributed as dist\n"
+        "dist.init_process_group('hccl'); print(dist.get_rank(), dist.get_world_size(), *sys.argv[1:]); sys.exit(3)\n"
+    )
+    assert dry("--as-rank=9/16", *TORCHRUN, "job.py", "word", cwd=tmp_path, status=3).stdout == "9 16 word\n"
+
+
 def compare(dry, python, names):
     real, alone = dry("--devices=2", python, *TORCHRUN, RANKS, *names), dry("--as-rank=1/2", python, RANKS, *names)
     assert peaks(alone) == pytest.approx(peaks(real), rel=0.02)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
+import subprocess
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -13,6 +15,7 @@ from torch.distributed import distributed_c10d
 
 from drynpu.hccl.options import HostOptions
 from drynpu.hccl.process_group import ProcessGroupHCCL
+from drynpu.import_hooks import when_imported
 from drynpu.shapes import notes
 from drynpu.sizing import sizing
 
@@ -29,10 +32,24 @@ def leave_the_others_out() -> None:
     for name in ("broadcast_object_list", "scatter_object_list", "recv_object_list"):
         setattr(c10d, name, _keeping_objects(getattr(c10d, name)))
         setattr(dist, name, getattr(c10d, name))
+    when_imported("torch.distributed.launcher.api", lambda api: setattr(api, "launch_agent", _launch_this_rank))
+
+
+def _launch_this_rank(config: Any, entrypoint: Any, arguments: list[Any], *_: Any, **__: Any) -> dict[int, Any]:
+    """For torchrun, which frameworks start by themselves when they see several cards."""
+    result = None
+    if callable(entrypoint):
+        result = entrypoint(*arguments)
+    else:
+        words = [str(word).replace("${local_rank}", os.environ["LOCAL_RANK"]) for word in arguments]
+        if status := subprocess.call([entrypoint, *words]):
+            raise SystemExit(status if status > 0 else 128 - status)
+    return {int(os.environ["RANK"]): result}
 
 
 def _meet_nobody(url: str, rank: int = -1, size: int = -1, **_: Any) -> Iterator[tuple[dist.Store, int, int]]:
-    own_rank, ranks = sizing().as_rank or (0, 1)
+    # Another launcher, such as DeepSpeed's, gives each of its processes a rank.
+    own_rank, ranks = map(int, map(os.environ.get, ("RANK", "WORLD_SIZE"), sizing().as_rank or (0, 1)))
     yield dist.HashStore(), own_rank if rank < 0 else rank, ranks if size < 0 else size
 
 
