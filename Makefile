@@ -7,6 +7,7 @@ BIN := $(VENV)/bin
 
 demo: $(VENV)/.ready
 	$(BIN)/drynpu run examples/finetune.py
+	$(BIN)/drynpu run --as-rank 0/8 --steps 2 examples/pretrain.py
 	$(BIN)/drynpu verify torch.utils.checkpoint.detach_variable
 
 test: $(VENV)/.ready
