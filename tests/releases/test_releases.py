@@ -26,9 +26,10 @@ def test_level_3_is_refused_and_the_notes_come_once():
         torch.npu.set_deterministic_level(1)
         with pytest.raises(RuntimeError, match="0/1/2: .* lacks level 3, which came with release 26.2.0.*2.10.0.post7"):
             torch.npu.set_deterministic_level(3)
+        torch.npu.init()  # which would refuse the variable's option, if it were read
         print(torch.version.cann, torch.npu._get_deterministic_level())
     """
-    done = dry_run(program, "--torch-npu", "2.10.0.post4", env={"PYTORCH_ALLOC_CONF": "expandable_segments:True"})
+    done = dry_run(program, "--torch-npu", "2.10.0.post4", env={"PYTORCH_ALLOC_CONF": "backend:native"})
     assert done.stdout == "9.1.0 1\n" and done.stderr.count("PYTORCH_ALLOC_CONF has no effect") == 1
     assert done.stderr.count("pins torch 2.10.0") == (not metadata.version("torch").startswith("2.10.0"))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable, Collection, Iterable
 from types import SimpleNamespace
@@ -116,7 +115,7 @@ def apply(options: dict[str, str], cards: Iterable[int]) -> None:
 
 
 def apply_from_environment(cards: Iterable[int]) -> None:
-    texts = [os.environ[name] for name in _VARIABLES if name in os.environ]
+    texts = [text for text in map(core.variable, _VARIABLES) if text is not None]
     if len(texts) > 1:
         enforce.refuse("allocator-value", detail=f"Both {' and '.join(_VARIABLES)} have been set, please set only one")
     apply(parse(texts[0] if texts else ""), cards)
