@@ -13,3 +13,9 @@ dtypes: host-fallbacks
 
 score-dtypes: $(VENV)/.ready
 	PYTHONPATH=tests $(BIN)/python tools/score_dtypes.py
+
+.PHONY: calls
+
+# The calls that `drynpu record` makes.
+calls: $(VENV)/.ready
+	PYTHONPATH=tests $(BIN)/python tools/list_calls.py

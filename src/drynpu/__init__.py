@@ -9,6 +9,7 @@ from drynpu.version import __version__
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
+    from os import PathLike
 
     from drynpu.determinism.invariance import Invariance
 
@@ -21,6 +22,7 @@ def activate(
     devices: int | str | None = None,
     memory: int | str | None = None,
     torch_npu: str | None = None,
+    recording: str | PathLike[str] | None = None,
     force: bool = False,
     allow: Iterable[str] = (),
 ) -> None:
@@ -32,7 +34,9 @@ def activate(
     # Imported late: pytest imports this package in every run, asked for or not.
     from drynpu import activation
 
-    activation.activate(chip=chip, devices=devices, memory=memory, torch_npu=torch_npu, force=force, allow=allow)
+    activation.activate(
+        chip=chip, devices=devices, memory=memory, torch_npu=torch_npu, recording=recording, force=force, allow=allow
+    )
 
 
 def check_invariance(fn: Callable[..., Any], batch: Any) -> Invariance:

@@ -16,6 +16,7 @@ from drynpu.findings.policy import Policy
 from drynpu.guard import environment as guard_environment
 from drynpu.machine import folders, usage
 from drynpu.native_build import device_library, shapes_library
+from drynpu.recording import layer
 from drynpu.settings import Settings, is_forced
 from drynpu.sizing import Sizing
 
@@ -56,6 +57,7 @@ def prepare_environment(settings: Settings, force: bool = False, build: bool = T
             f"this machine has an Ascend card ({cards[0]}), and a dry run could pass for a run on it. "
             "Run without drynpu, or give --force (DRYNPU_FORCE=1) to simulate anyway."
         )
+    layer.in_use(settings)  # once, before the job's processes all need it
     if build:
         device_library().ensure_built()
     inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
@@ -79,10 +81,11 @@ def activate(
     devices: int | str | None,
     memory: int | str | None,
     torch_npu: str | None,
+    recording: str | os.PathLike[str] | None,
     force: bool,
     allow: Iterable[str],
 ) -> None:
-    settings, policy = Settings.read(chip, devices, memory, torch_npu), Policy.read(allow)
+    settings, policy = Settings.read(chip, devices, memory, torch_npu, recording), Policy.read(allow)
     if loaded := sys.modules.get("torch_npu"):
         _check_loaded(getattr(loaded, "__file__", None), settings, policy)
     prepare_environment(settings, force)
@@ -104,6 +107,8 @@ def _check_loaded(origin: str | None, settings: Settings, policy: Policy) -> Non
 
     if policy.allowed != enforce.policy().allowed:
         raise DrynpuError("the device is already running. Choose the rules to allow before torch is imported.")
+    if settings.recording != core.settings().recording:
+        raise DrynpuError("the device is already running. Choose the recording before torch is imported.")
     if settings != core.settings():
         raise DrynpuError(
             f"the device is already running as {core.settings()}, and cannot become {settings}. "

@@ -40,6 +40,7 @@ OPTIONS = (
     Option("machine", "devices", "N", "The number of cards; by default 1."),
     Option("machine", "memory", "SIZE", "Each card's memory, as 8GiB; by default the chip's."),
     Option("machine", "torch_npu", "VERSION", "A release of torch_npu, by pip's version; by default the newest."),
+    Option("machine", "recording", "FILE", "Follow a card's own answers, as `drynpu record` wrote them."),
     Option("activation", "force", "", "Simulate even on a machine that has a card."),
     Option("policy", "allow", "RULE", "Turn a rule off. Repeatable.", repeats=True),
     Option("policy", "keep_going", "", "Record refusals and carry on; then exit with 1."),

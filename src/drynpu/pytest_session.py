@@ -17,6 +17,7 @@ from drynpu.findings.collection import Collection
 from drynpu.findings.policy import Policy
 from drynpu.findings.reporting import Reporting
 from drynpu.options import PREFIX_VARIABLE, PYTEST_PREFIX, given_for, spelled, variables_of
+from drynpu.recording import layer
 from drynpu.settings import Settings
 
 _WORKER_VARIABLE = "DRYNPU_XDIST_WORKER"
@@ -49,7 +50,7 @@ class DryRunSession:
         policy.export()
         activation.activate(**given_for("machine", values), **given_for("activation", values), allow=())
         if reporting:
-            self._collection = Collection(reporting)
+            self._collection = Collection(reporting, layer.in_use(Settings.read()))
             self._collection.watch()
             record.record_in(self._collection.folder)
 

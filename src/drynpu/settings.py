@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
+from pathlib import Path
 from typing import TypeVar
 
 from drynpu.ascend.chips import DEFAULT_CHIP, Chip, find_chip
@@ -65,6 +66,13 @@ def choose(given: object, variable: str, parse: Callable[[str], _T]) -> _T | Non
         raise DrynpuError(f"{variable}: {error}") from None
 
 
+def _recording(given: str | os.PathLike[str] | None) -> Path | None:
+    if given == "":
+        raise DrynpuError("--recording needs the name of a file.")
+    name = given or os.environ.get("DRYNPU_RECORDING")
+    return Path(os.path.expanduser(name)).absolute() if name else None
+
+
 def is_on(variable: str, given: bool = False) -> bool:
     return given or bool(choose(None, variable, _parse_switch))
 
@@ -80,6 +88,7 @@ class Settings:
     devices: int
     memory: int
     release: Release = NEWEST
+    recording: Path | None = None
 
     @classmethod
     def read(
@@ -88,6 +97,7 @@ class Settings:
         devices: int | str | None = None,
         memory: int | str | None = None,
         torch_npu: str | None = None,
+        recording: str | os.PathLike[str] | None = None,
     ) -> Settings:
         found = choose(chip, "DRYNPU_CHIP", find_chip) or find_chip(DEFAULT_CHIP)
         return cls(
@@ -95,12 +105,15 @@ class Settings:
             choose(devices, "DRYNPU_DEVICES", _parse_count) or 1,
             choose(memory, "DRYNPU_MEMORY", parse_size) or found.memory,
             choose(torch_npu, "DRYNPU_TORCH_NPU", find_release) or NEWEST,
+            _recording(recording),
         )
 
     def export(self) -> None:
         os.environ.update(
             DRYNPU_CHIP=self.chip.model, DRYNPU_DEVICES=str(self.devices), DRYNPU_TORCH_NPU=self.release.version
         )
+        if self.recording:
+            os.environ["DRYNPU_RECORDING"] = str(self.recording)
         # Left unset where it can be, so that a child that picks another chip gets that chip's memory.
         if self.memory == self.chip.memory:
             os.environ.pop("DRYNPU_MEMORY", None)

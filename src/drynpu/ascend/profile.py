@@ -15,6 +15,8 @@ from drynpu.ascend.chips import DATA
 
 ANY = "*"  # as an operator; or as an argument, any of the call's tensors on the card
 ACCEPT = "accept"  # the effect that lifts what lower layers say of these dtypes, or with none, of the operator
+LIFT = "lift"  # as in `lift:layout`: it removes the operator's lower rows of that kind
+TAKES = "takes"  # the card ran such a call, so nothing refuses its dtype, be it a predicate or a step's row
 OPERANDS = ("self", "other", "min", "max", "exponent")  # the names under which a number takes part in type promotion
 _MIB = 2**20
 
@@ -56,6 +58,7 @@ class Row(NamedTuple):
     kernel: str = ""  # the card's name for it, where the operator's does not give it
     accepted: str = ""  # the dtypes that the card's error lists, where a report shows them
     unpromoted: bool = False  # not if `dtype=`, or under ANY another operand, makes the kernel work in another dtype
+    alike: tuple[str, ...] = ()  # only if these arguments, where given, have the same dtype or do not promote it
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -110,7 +113,11 @@ class Profile:
         rows = dict(self.rows)
         for row in layer.rows:
             earlier = rows.get(row.operator, ())
-            rows[row.operator] = _lifted(earlier, row) if row.effect == ACCEPT else (*earlier, row)
+            kind, _, choice = row.effect.partition(":")
+            if kind == LIFT:
+                rows[row.operator] = [each for each in earlier if each.effect.partition(":")[0] != choice]
+            else:
+                rows[row.operator] = _lifted(earlier, row) if kind == ACCEPT else (*earlier, row)
         return Profile(replace(self.facts, **layer.facts), rows)
 
     def of_kind(self, kind: str) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Literal
 class Rule:
     name: str
     severity: Literal["error", "note"]
-    basis: Literal["source", "run", "report", "docs", "inferred"]
+    basis: Literal["source", "run", "recording", "report", "docs", "inferred"]
     evidence: str
     summary: str  # one line, with fields for the facts
     cure: str

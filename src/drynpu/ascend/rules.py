@@ -24,6 +24,7 @@ _BAD_PARAMETER = (
 )
 _BAD_DTYPE = _BAD_PARAMETER + "Tensor not implemented for {dtype}{accepted}."
 _RUNS = "Ascend/pytorch, its nightly runs on cards"
+_AS_RECORDED = "Convert to a dtype in which the recording shows it running, or do this step on the CPU."
 _USE_FLOAT32 = "Use float32 on the NPU; NumPy's arrays are float64 unless told otherwise."
 
 
@@ -96,6 +97,14 @@ _RULES = (
         "complex-jit", "error", "source", "Ascend/pytorch, TensorFactories.cpp",
         "a complex tensor cannot be created with jit_compile on", "Call torch.npu.set_compile_mode(jit_compile=False).",
         "Current settings do not support Complex dtype.", _UNSUPPORTED,
+    ),
+    Rule(
+        "recorded-kernel", "error", "recording", "the file that --recording names",
+        "{operator} has no kernel for {dtype}, by the recording", _AS_RECORDED, _BAD_DTYPE, _ACL,
+    ),
+    Rule(
+        "recorded-check", "error", "recording", "the file that --recording names",
+        "{operator} refuses {dtype}, by the recording", _AS_RECORDED, "", "ERR01002 OPS invalid type",
     ),
     Rule(
         "documented-dtype", "note", "docs", "Ascend/pytorch, the native API tables",

@@ -9,6 +9,7 @@ import click
 from drynpu import __version__
 from drynpu.cli.consistency import audit, check, support, verify
 from drynpu.cli.doctor import doctor
+from drynpu.cli.record import record
 from drynpu.cli.rules import rules
 from drynpu.cli.run import run
 from drynpu.cli.scan import scan
@@ -27,7 +28,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, weights, scan, doctor, rules, audit, support, check, verify],
+    commands=[run, weights, scan, doctor, rules, record, audit, support, check, verify],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="drynpu")

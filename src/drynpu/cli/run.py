@@ -22,6 +22,7 @@ from drynpu.findings.reporting import Reporting
 from drynpu.machine import folders
 from drynpu.masking import mask_secrets
 from drynpu.options import OPTIONS, PREFIX_VARIABLE, SIZING_OPTIONS, given_for
+from drynpu.recording import layer
 from drynpu.settings import Settings
 from drynpu.sizing import Sizing
 from drynpu.torch_install import is_torch_installed
@@ -39,7 +40,7 @@ def run(is_module: bool, target: tuple[str, ...], **values: Any) -> None:
     """
     os.environ.pop(PREFIX_VARIABLE, None)
     script = [word for word in target if word.endswith(".py") and os.path.isfile(word)][:1]
-    reporting = Reporting(target, target, script, **given_for("reporting", values))
+    reporting = Reporting(target, target, script, recording=values["recording"], **given_for("reporting", values))
     sizing = Sizing.read(**given_for("sizing", values))
     if sizing.cards() and not os.environ.get("DRYNPU_DEVICES"):
         os.environ["DRYNPU_DEVICES"] = str(sizing.cards())
@@ -52,7 +53,7 @@ def run(is_module: bool, target: tuple[str, ...], **values: Any) -> None:
     sizing.export(settings.devices)
     prepare_environment(settings, build=build, **given_for("activation", values))
     policy.export()
-    collection = Collection(reporting)
+    collection = Collection(reporting, layer.in_use(settings))
     if reporting.files:
         collection.watch()
     try:

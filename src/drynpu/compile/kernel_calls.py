@@ -38,7 +38,7 @@ def kernel_calls(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Kern
     is_kernel, composite_key = _kernels_of(op)
     calls = [KernelCall(op, args, kwargs)] if is_kernel else []
     is_refused = is_kernel and any(RULES[rule].severity == "error" for rule, _ in evaluator.of_traced(op, args, kwargs))
-    if composite_key is None or is_refused:
+    if composite_key is None or is_refused or (is_kernel and evaluator.is_taken(op, args, kwargs)):
         return calls
     described = tree_map(_describe, (args, kwargs))
     return calls + _expand(op, composite_key, _Arguments(described), core.native.in_kernel())

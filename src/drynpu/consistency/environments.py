@@ -16,7 +16,13 @@ from drynpu.options import variables_of
 _START = Path(__file__).with_name("worker") / "start.py"
 _DEVICE_FILES = Path("/dev")
 # With a rule off, or a refusal only recorded, a check that fails on the card would pass.
-_NOT_INHERITED = (*variables_of("policy"), *variables_of("reporting"), *variables_of("sizing"), "DRYNPU_FINDINGS_DIR")
+_NOT_INHERITED = (
+    *variables_of("policy"),
+    *variables_of("reporting"),
+    *variables_of("sizing"),
+    "DRYNPU_FINDINGS_DIR",
+    "DRYNPU_RECORDING",
+)
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,12 @@ def settings() -> Settings:
 
 @cache
 def profile() -> Profile:
-    return Profile.load(settings().chip.family, settings().release.layer)
+    known = Profile.load(settings().chip.family, settings().release.layer)
+    if not settings().recording:
+        return known
+    from drynpu.recording import layer  # late, so that other runs start sooner
+
+    return known.under(layer.replay(settings()).layer)
 
 
 def variable(name: str) -> str | None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from drynpu.findings import baseline, spool
 from drynpu.findings.merge import merge
 from drynpu.findings.policy import Policy
-from drynpu.findings.report import Report
+from drynpu.findings.report import RecordingUsed, Report
 from drynpu.findings.reporting import Reporting
 from drynpu.settings import Settings
 from drynpu.sizing import Sizing
@@ -28,8 +28,8 @@ _AFTERMATH = "import pickle, sys; sys.path[0] = sys.argv[1]; pickle.load(sys.std
 class Collection:
     """Of the processes that start from now on, with the settings and the policy of this environment."""
 
-    def __init__(self, reporting: Reporting) -> None:
-        self.reporting = reporting
+    def __init__(self, reporting: Reporting, recording: RecordingUsed | None = None) -> None:
+        self.reporting, self._recording = reporting, recording
         self._machine, self._keep_going = str(Settings.read()), Policy.read().keep_going
         self._sizing = Sizing.read()
         outer = spool.find()
@@ -62,6 +62,7 @@ class Collection:
     def finish(self, exit_status: int, incomplete: str | None = None) -> tuple[Report, list[str]]:
         """The report, and what went wrong in writing it."""
         report = Report(exit_status=exit_status, machine=self._machine, incomplete=incomplete)
+        report.recording = self._recording
         report.shapes_only, report.as_rank = self._sizing.shapes_only, self._sizing.as_rank
         lost = merge(self.folder, report, self._keep_going)
         report.exit_status = report.exit_status or int(lost)

@@ -106,6 +106,13 @@ class Scanned:
 
 
 @dataclass
+class RecordingUsed:
+    name: str  # of its file
+    simulated: bool  # it was made under a dry run
+    machine: dict[str, str | int]
+
+
+@dataclass
 class Report:
     command: list[str] = field(default_factory=list)
     exit_status: int = 0
@@ -122,6 +129,7 @@ class Report:
     as_rank: tuple[int, int] | None = None
     stopped: Stop | None = None
     fit: Fit | None = None
+    recording: RecordingUsed | None = None
 
     def new_findings(self) -> list[Finding]:
         return [finding for finding in self.findings if not finding.accepted]

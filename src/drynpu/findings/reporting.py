@@ -40,6 +40,7 @@ class Reporting:
         fail_on: Sequence[str] | None = None,
         baseline: str | None = None,
         require_npu: bool | None = None,
+        recording: str | None = None,
         formats: Sequence[str] = ("text", "github"),
     ) -> None:
         self._requires_npu = require_npu is not None and is_on("DRYNPU_REQUIRE_NPU", require_npu)  # a scan has none
@@ -48,7 +49,8 @@ class Reporting:
         baseline = baseline if baseline is not None else variables["DRYNPU_BASELINE"] or None
         self._secrets = Secrets(command)
         self._roots = _roots(targets)
-        inputs = [*_possible_names(arguments), *([os.path.expanduser(baseline)] if baseline else [])]
+        own_inputs = filter(None, [baseline, recording or os.environ.get("DRYNPU_RECORDING")])
+        inputs = [*_possible_names(arguments), *map(os.path.expanduser, own_inputs)]
         names = report or filter(None, variables["DRYNPU_REPORT"].split(os.pathsep))
         self.files = [ReportFile(name, inputs) for name in names]
         unfinished = Report(self._secrets.arguments, exit_status=1, incomplete=_UNFINISHED)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
-from drynpu.findings.report import Exercised, Finding, Fit, Holder, Report
+from drynpu.findings.report import Exercised, Finding, Fit, Holder, RecordingUsed, Report
 from drynpu.options import spelled
 
 MAX_SHOWN = 30  # findings in a run's summary; a report file has them all
@@ -53,7 +53,13 @@ def headline(report: Report) -> str:
         found = "no new findings" if accepted else "no findings"
     parts = [found + (f", {accepted:,} accepted by the baseline" if accepted else ""), *_what_ran(report)]
     parts = ["shapes only, so no value was tested", *parts] if report.shapes_only else parts
+    parts += [f"with {recording_name(report.recording)}"] if report.recording else []
     return "; ".join([f"incomplete, since {report.incomplete}", *parts] if report.incomplete else parts)
+
+
+def recording_name(used: RecordingUsed) -> str:
+    origin = "simulated, not from a card" if used.simulated else f"{used.machine['chip']}, CANN {used.machine['cann']}"
+    return f"the recording {used.name} ({origin})"
 
 
 def _what_ran(report: Report) -> Iterator[str]:

@@ -57,6 +57,7 @@ class Call:
     device: torch.device
     is_nested = True  # a step of another kernel, or only traced
     is_past_a_limit = False
+    is_recorded = False  # as running on a card, in these dtypes
     results: Sequence[Any]  # as planned, or in a backward as computed
 
     if TYPE_CHECKING:
@@ -157,7 +158,7 @@ class Call:
         said = f"AclNN_Parameter_Error(EZ1001): Tensor {name} not implemented for {card_name}. "
         if tensor.dtype not in alike or not any(dtype in alike for dtype in dtypes):
             self.fail(problem, BAD_PARAMETER, said)
-        self.require_on_card(False, problem, BAD_PARAMETER, said)
+        self.require_on_card(self.is_recorded, problem, BAD_PARAMETER, said)
 
     def expect_short_rows(self, *names: str) -> None:
         """The matmul kernels count along memory in 16 bits. Reports confirm it for matrices that are not in tiles."""

@@ -85,6 +85,7 @@ class Kernels:
         call, device = Call(self.operator.name, arguments), None
         call.is_nested = is_trial or core.native.in_kernel()
         evaluator.judge(self.op.name().removeprefix("aten::"), arguments)
+        call.is_recorded = bool(evaluator.taken_dtype(core.profile(), self.op.name(), arguments))
         for name in self.required:
             if arguments[name] is None:
                 call.fail(f"Expected a proper Tensor but got null for argument {name}", NULL_ARGUMENT)

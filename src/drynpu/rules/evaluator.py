@@ -15,7 +15,7 @@ from drynpu import (
     enforce,
 )
 from drynpu.ascend.dtypes import CARD_NAMES
-from drynpu.ascend.profile import ANY, OPERANDS, Profile, Row
+from drynpu.ascend.profile import ANY, OPERANDS, TAKES, Profile, Row
 from drynpu.ascend.rules import RULES
 from drynpu.rules import (
     attention,  # noqa: F401
@@ -26,6 +26,7 @@ from drynpu.rules import (
     older_kernels,  # noqa: F401
     tensors,  # noqa: F401  (importing them records their predicates)
 )
+from drynpu.rules.kernels import with_number
 from drynpu.rules.predicates import PREDICATES
 from drynpu.state.formats import internal_format_of
 
@@ -50,14 +51,16 @@ def evaluate(profile: Profile, operator: str, arguments: Mapping[str, Any], in_b
     name = name_of(operator)
     is_foreign = "::" in name
     kernel = _KERNELS.get(name) or "aclnn" + name.title().replace("_", "")
-    facts = {"operator": name, "full_name": name if is_foreign else f"aten::{name}", "kernel": kernel}
+    facts = {"operator": name, "full_name": operator if is_foreign else f"aten::{operator}", "kernel": kernel}
     if is_foreign:  # a library's operator gets here only if it has nothing but a CPU kernel
         yield Finding("host-fallback", facts)
     # The adapter makes its own checks before it calls the kernel.
     rows = [(row, None) for row in (*profile.rows.get(operator, ()), *profile.rows.get(ANY, ()))]
-    met = set()
+    met, taken = set(), taken_dtype(profile, operator, arguments)
     for row, test in (*((each.row, each.test) for each in PREDICATES.get(operator, ())), *rows):
         if row.effect not in RULES or row.effect in met or (row.forward_only and in_backward):
+            continue
+        if taken in row.dtypes and RULES[row.effect].severity == "error":
             continue
         if (found := match(row, arguments)) is None or (answer := test(**arguments) if test else {}) is None:
             continue
@@ -65,6 +68,12 @@ def evaluate(profile: Profile, operator: str, arguments: Mapping[str, Any], in_b
         found |= {"detail": answer} if isinstance(answer, str) else answer
         accepted = f", should be in dtype support list [{row.accepted},]" if row.accepted else ""
         yield Finding(row.effect, {**facts, "kernel": row.kernel or kernel, "accepted": accepted, **found})
+
+
+def taken_dtype(profile: Profile, operator: str, arguments: Mapping[str, Any]) -> str | None:
+    """The call's dtype, if a recording shows that the card takes it where the profile does not."""
+    rows = (row for row in profile.rows.get(operator, ()) if row.effect == TAKES)
+    return next((row.dtypes[0] for row in rows if match(row, arguments) is not None), None)
 
 
 def match(row: Row, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -82,11 +91,24 @@ def match(row: Row, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
                 continue
             if row.unpromoted and isinstance(item, Tensor) and _is_promoted(item, row, arguments):
                 continue
+            if row.alike and not _are_alike(item, [*map(arguments.get, row.alike)]):
+                continue
             if any(trait.removeprefix("torch.") in row.dtypes for trait in traits):
                 return {"dtype": CARD_NAMES.get(traits[0].removeprefix("torch."), "")}
             if row.max_rank is not None and rank > row.max_rank:
                 return {"rank": rank}
     return None
+
+
+def _are_alike(first: Any, others: list[Any]) -> bool:
+    dtype = getattr(first, "dtype", first)
+
+    def is_alike(value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return value.dtype == dtype and (value.device.type == "npu" or value.dim() == 0)
+        return value == dtype if isinstance(value, torch.dtype) else value is None or with_number(dtype, value) == dtype
+
+    return all(map(is_alike, tree_leaves(others)))
 
 
 def _is_promoted(tensor: Tensor, row: Row, arguments: Mapping[str, Any]) -> bool:
@@ -109,10 +131,18 @@ def judge(operator: str, arguments: Mapping[str, Any], **facts: Any) -> None:
             enforce.refuse(finding.rule, **finding.facts | facts)
 
 
+def _by_name(op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+
+
+def is_taken(op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> bool:
+    return bool(taken_dtype(core.profile(), op.name().removeprefix("aten::"), _by_name(op, args, kwargs)))
+
+
 def of_traced(op: OpOverload, args: Any, kwargs: Mapping[str, Any], in_backward: bool = False) -> list[Finding]:
     """For one of torch's operators, as a dispatch mode sees it."""
-    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
-    arguments = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+    arguments = _by_name(op, args, kwargs)
     devices = [value.device for value in tree_leaves(arguments) if isinstance(value, Tensor)]
     if not any(str(device).startswith("npu") for device in (*devices, arguments.get("device"))):
         return []

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from drynpu import core, enforce
-from drynpu.ascend.profile import ANY, Profile
+from drynpu.ascend.profile import ANY, TAKES, Profile
 from drynpu.ascend.rules import RULES
 from drynpu.core.untraced import untraced
 from drynpu.findings import locate, record
@@ -20,6 +20,7 @@ from drynpu.state import allocator_config
 
 GATED: set[str] = set()  # the composites that go on to torch's steps, once they have been judged
 
+_JUDGED = {*RULES, TAKES}
 _FORMATS = {
     "Contiguous": torch.contiguous_format,
     "Preserve": torch.preserve_format,
@@ -55,15 +56,15 @@ def install(profile: Profile) -> None:
             kind, _, choice = row.effect.partition(":")
             if kind == "layout" and operator not in layouts():
                 continue
-            if kind in RULES:
-                reads_numbers = bool(predicates) or (row.unpromoted and row.argument == ANY)
+            if kind in _JUDGED:
+                reads_numbers = bool(predicates or row.alike) or (row.unpromoted and row.argument == ANY)
                 core.native.watch(overload, row.argument, row.dtypes, row.max_rank, reads_numbers)
             if kind == "autocast":
                 core.native.register_autocast(overload, choice)
-            elif kind not in RULES or kind == "host-fallback":
+            elif kind not in _JUDGED or kind == "host-fallback":
                 core.native.choose(overload, kind if row.argument == ANY else f"{kind} {row.argument}", choice or "yes")
         is_whole = any(row.effect == "whole" for row in rows)
-        is_judged = operator != ANY and (predicates or any(row.effect in RULES for row in rows))
+        is_judged = operator != ANY and (predicates or any(row.effect in _JUDGED for row in rows))
         if (is_whole or is_judged or operator in layouts()) and core.native.add_gate(overload) and not is_whole:
             GATED.add(overload)
     core.native.forget_verdicts()
@@ -84,6 +85,8 @@ def _judge(overload: str, arguments: dict[str, Any], in_backward: bool) -> tuple
     notes = [rule for rule in met if RULES[rule].severity == "note"]
     held = [rule for rule, _ in findings if enforce.SWITCHES.get(rule, lambda: True)()]
     was_refused = any(RULES[rule].severity == "error" for rule in held)
+    # Like those of a refused call, the steps of one that a card has run are not judged.
+    was_refused |= bool(evaluator.taken_dtype(core.profile(), overload.removeprefix("aten::"), arguments))
     is_repeatable = notes == met and not any(finding.rule in enforce.SWITCHES for finding in findings)
     frames = locate.frames_to_the_users(sys._getframe().f_back) if counters else 0
     is_repeatable &= not (findings and torch._guards.TracingContext.try_get())
