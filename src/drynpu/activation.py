@@ -83,14 +83,16 @@ def activate(
     torch_npu: str | None,
     recording: str | os.PathLike[str] | None,
     force: bool,
-    allow: Iterable[str],
+    allow: Iterable[str] = (),
+    has_launcher: bool = False,
 ) -> None:
     settings, policy = Settings.read(chip, devices, memory, torch_npu, recording), Policy.read(allow)
     if loaded := sys.modules.get("torch_npu"):
         _check_loaded(getattr(loaded, "__file__", None), settings, policy)
     prepare_environment(settings, force)
     policy.export()
-    usage.open_folder()
+    if not has_launcher:  # whose folder serves, and is removed after a crash too
+        usage.open_folder()
     sys.path[:] = _with_overlay(settings, sys.path)
     importlib.invalidate_caches()
     if "torch" in sys.modules:

@@ -48,7 +48,7 @@ class DryRunSession:
             reporting = Reporting(["pytest", *arguments], inputs, targets, **given_for("reporting", values))
         policy = Policy.read(**given_for("policy", values))
         policy.export()
-        activation.activate(**given_for("machine", values), **given_for("activation", values), allow=())
+        activation.activate(**given_for("machine", values), **given_for("activation", values), has_launcher=True)
         if reporting:
             self._collection = Collection(reporting, layer.in_use(Settings.read()))
             self._collection.watch()

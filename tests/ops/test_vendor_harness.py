@@ -126,5 +126,5 @@ def test_inputs_come_in_equal_pairs():
 
 
 def test_cann_versions():
-    assert all(map(_is_gte_cann_version, ["8.0.T5", "8.2.RC1.alpha002", "9.1.RC3", "9.1.0"]))
-    assert not any(map(_is_gte_cann_version, ["9.1.1", "10.0.RC1"]))
+    assert all(map(_is_gte_cann_version, ["8.0.T5", "8.2.RC1.alpha002", "9.2.RC3", "9.2.0"]))
+    assert not any(map(_is_gte_cann_version, ["9.2.1", "10.0.RC1"]))
