@@ -65,7 +65,7 @@ PAIRS = {
         lambda x: torch._foreach_sub([x.long()], 0.5)[0],
     ),
     "half, float or bfloat16": (
-        lambda x: step(torch.optim.Adam, cast(x, DOUBLE)),
+        lambda x: torch._foreach_exp([cast(x, DOUBLE)]),
         lambda x: step(torch.optim.Adam, x),
     ),
     "momentum must be positive": (

@@ -22,6 +22,7 @@ def entries(name):
             (typed, "aten::max.dim", "int64", "int32")
             for typed in ("torch.max", "aten::max.dim", "torch.ops.aten.max.dim", " `Tensor.max()`")
         ),
+        ("torch.round", "aten::round.decimals", "float32", "int16"),
         ("Tensor.add_", "aten::add_.Tensor", "int8", "uint64"),
         ("Tensor.__matmul__", "aten::matmul", "float16", "float64"),
         *((typed, "torch.nn.functional.linear", "bfloat16", "int64") for typed in ("F.linear", "torch.nn.Linear")),

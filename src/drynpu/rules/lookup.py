@@ -71,6 +71,16 @@ def _condition(row: Row) -> str:
     return f"{argument} is {' or '.join(row.dtypes)}" if row.dtypes else "always"
 
 
+def _by_predicates(operator: str) -> dict[str, Verdict]:
+    """The adapter's checks of a dtype that hold whatever the other arguments are: their tests always answer."""
+    return {
+        dtype: Verdict("refused", row.evidence, row.effect, row.argument)
+        for test, row, _ in PREDICATES.get(operator, ())
+        if row.effect == "adapter-dtype" and test.__annotations__["return"] == "str"
+        for dtype in row.dtypes
+    }
+
+
 def checks_of(profile: Profile, operator: str) -> Iterator[Check]:
     for predicate in PREDICATES.get(operator, ()):
         row = predicate.row
@@ -87,7 +97,8 @@ def _of_overload(profile: Profile, overload: str) -> Entry:
     verdicts = dict.fromkeys(seen.accepted, Verdict("accepted", observed.evidence()))
     verdicts |= dict.fromkeys(seen.refused, Verdict("refused", observed.evidence()))
     name = overload if "::" in overload else f"aten::{overload}"
-    return Entry([name], in_order(verdicts | by_rows(profile, [overload])), list(checks_of(profile, overload)))
+    verdicts |= by_rows(profile, [overload]) | _by_predicates(overload)
+    return Entry([name], in_order(verdicts), list(checks_of(profile, overload)))
 
 
 def _of_opinfo(profile: Profile, name: str, seen: observed.Seen) -> Entry:
