@@ -79,7 +79,8 @@ PAIRS = {
 def test_a_check_refuses_what_the_cpu_takes_and_not_its_neighbour(phrase):
     refused, neighbour = PAIRS[phrase]
     x = torch.rand(4, 4, 4) * 4
-    refused(x)
+    if torch.__version__ >= "2.13":  # an older CPU kernel may refuse it too
+        refused(x)
     with pytest.raises(RuntimeError, match=phrase):
         refused(x.npu())
     assert_same(neighbour(x.npu()), neighbour(x))

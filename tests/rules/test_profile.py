@@ -146,6 +146,8 @@ def test_a_row_fires_compiled(name):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_a_predicates_example_fires(name, backend, monkeypatch):
     row, example = EXAMPLES[name].row, EXAMPLES[name].example
+    if name == "scaled_product" and not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm", "CPU"):
+        pytest.skip("this torch has no CPU kernel for it, so it is refused as not implemented")
     monkeypatch.setattr(enforce, "SWITCHES", dict.fromkeys(enforce.SWITCHES, lambda: True))
     monkeypatch.setattr(torch.npu.config, "allow_internal_format", row.effect == "nz-weight")
     if backend and name in NOT_TRACED:
