@@ -42,6 +42,12 @@ def barrier_with(**config):
     dist.barrier(dist.new_group(pg_options=options), device_ids=[0])
 
 
+def in_nz(tensor):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.npu.config, "allow_internal_format", True)
+        return torch_npu.npu_format_cast(tensor, 29)
+
+
 PREMUL = torch_npu.distributed._make_hccl_premul_sum(2.0)
 REFUSED = [
     ("hccl-dtype", "for HCCL process group", lambda: backend().broadcast([ones(2, dtype=torch.complex64)])),
@@ -56,6 +62,7 @@ REFUSED = [
     ("hccl-contiguous", "must be contiguous", lambda: dist.all_reduce(ones(2, 3).T)),
     ("hccl-contiguous", "must be contiguous", lambda: dist.broadcast(ones(4)[::2], 0, async_op=True)),
     ("hccl-contiguous", "must be contiguous", lambda: dist.isend(ones(4)[::2], 0)),
+    ("hccl-format-offset", "storage_offset must be 0", lambda: dist.broadcast(in_nz(ones(2, 16, 16))[1], 0)),
     ("hccl-dense", "non-overlapping and dense", lambda: dist.all_gather([ones(4)[::2]], ones(2))),
     ("hccl-empty-list", "nonempty", all_reduce_coalesced),
     ("hccl-one-tensor", "number of available NPUs", lambda: backend().allreduce([ones(2), ones(2)])),
