@@ -11,8 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from drynpu.consistency.checking.convicting import Judge, Retrial
+from drynpu.consistency.checking.limits import Limits
 from drynpu.consistency.report.markdown import as_markdown
 from drynpu.consistency.report.text import as_text
+from drynpu.consistency.support import Support
 from drynpu.consistency.worker.faults import planted
 from drynpu.consistency.worker.subject import Subject
 from helpers import ROOT
@@ -135,6 +138,25 @@ def test_what_differs_by_design_is_not_convicted(report_of):
     results = report_of("verify", *apis)["results"]
     assert {result["verdict"] for result in results} <= {"consistent", "unverified"}
     assert (results[-1]["verdict"], [limit["name"] for limit in results[-1]["limits"]]) == ("unverified", ["cpu-only"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("api", ["torch.rand", "torch.zeros"])
+def test_a_factory_is_checked_on_the_device(api, report_of, tmp_path):
+    [result] = report_of("verify", api, "--emit-test", tmp_path)["results"]
+    assert (result["verdict"], result["device_use"]) == ("consistent", "tensor")
+    text = Path(result["emitted_test"]["file"]).read_text()
+    assert "device=device_type)" in text.split("def test_")[1] and "out=" not in text.split("def test_")[1]
+
+
+@pytest.mark.parametrize(("error", "status"), [("Expected a 'npu' device type", "set aside"), ("no", "differs")])
+def test_a_factory_is_not_convicted_for_an_argument_of_the_cpus(error, status):
+    before = {"facts": {}, "devices": []}
+    cpu = {"snapshots": [before, {"facts": {}, "devices": ["cpu"]}], "raised": None}
+    npu = {"snapshots": [before], "raised": {"type": "RuntimeError", "message": error}}
+    retrial = Retrial([(cpu, npu)], controls=[cpu], names_the_device=True)
+    judge = Judge("torch.rand", Limits(Support("A2", None), True), 1e-4)
+    assert judge.decide(cpu, npu, lambda: retrial, set()).status == status
 
 
 OWN = """

@@ -65,6 +65,14 @@ def test_an_api_that_only_raises_is_unverified_and_says_what_was_tried(report):
     assert "invented calls" in said and "CUDA" in said and "--test-file FILE" in said
 
 
+def test_variants_that_fail_alike_are_one_line(report):
+    report = copy.deepcopy(report)
+    tests = report["results"][0]["runs"][0]["tests"]
+    failed = {**tests[0], "status": "failed", "place": "line 1: f()", "message": "no such layout"}
+    tests += [{**failed, "test": f"test_{dtype}"} for dtype in ("half", "float", "long")]
+    assert as_text(report).count("no such layout") == 1 and "in the same way: 2" in as_text(report)
+
+
 def test_a_skeleton_says_why_and_fails_until_it_is_filled_in(report):
     emitted = report["results"][-1]["emitted_test"]
     assert emitted["skeleton"] and emitted["file"].endswith("nn/test_utils_rnn_PackedSequence_cuda.py")

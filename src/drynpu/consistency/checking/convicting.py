@@ -119,6 +119,9 @@ class Judge:
         controls = retrial.controls
         if any(self._agrees(control, npu, key) for control in controls):
             return "PyTorch gives the same on its other devices"
+        is_a_factory = retrial.names_the_device and tensor_devices(cpu)
+        if is_a_factory and key[1] == RAISES and npu["raised"] and is_about_placement(npu["raised"]["message"]):
+            return "one of its arguments is for the CPU"  # a generator, or pin_memory
         is_identity = bool(re.search(r" is \w+$", key[1]))
         if (retrial.names_the_device and not isinstance(mine, dict)) or (is_identity and is_on_device):
             is_settled = len(controls) > 1 and key[1] != RAISES and self._agrees(controls[0], controls[1], key)

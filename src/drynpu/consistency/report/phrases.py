@@ -145,6 +145,7 @@ PHRASES: dict[str, tuple[str, str]] = {
     "cause_another": ("not the API's doing", "原因不在该 API"),
     "cause_unknown": ("the cause was not found in the API's calls", "未能在该 API 的调用中找到原因"),
     "flaky": ("it passes when it is run again", "重新运行时通过"),
+    "alike": ("(Further tests that end in the same way: {count}.)", "（另有 {count} 个用例的结果与此相同。）"),
     "recorded": ("its calls, replayed", "回放其中的调用"),
     "set_aside": ("Set aside, {test}: {reason}", "未采用 {test}：{reason}"),
     "limit": ("A limit of the card, {name}: {says}", "硬件限制 {name}：{says}"),

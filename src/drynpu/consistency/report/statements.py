@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable
 
@@ -12,6 +13,11 @@ from drynpu.consistency.report.phrases import LANGUAGES, PHRASES, restriction
 def one_line(text: object) -> str:
     """Without line breaks, or the control characters that a terminal would obey."""
     return "".join(character if character.isprintable() else "?" for character in " ".join(str(text).split()))
+
+
+def _ending(test: Data) -> object:
+    """The variants of a test, one for each dtype or operator, often fail at one line with one error."""
+    return {**test, "test": None} if test["place"] else id(test)
 
 
 class Statements:
@@ -138,9 +144,10 @@ class Statements:
         lines = []
         for run in result["runs"]:
             prefix = f"torch {self.text(run['torch'])}: " if len(result["runs"]) > 1 else ""
-            for test in run["tests"]:
-                if test["status"] != "passed" or with_passed:
-                    lines.append(prefix + self._check(test))
+            shown = [test for test in run["tests"] if test["status"] != "passed" or with_passed]
+            for _, (first, *alike) in itertools.groupby(shown, _ending):
+                more = f" {self.say('alike', count=len(alike))}" if alike else ""
+                lines.append(prefix + self._check(first) + more)
             for test in run["set_aside"][:3] if with_passed or run["verdict"] != "consistent" else ():
                 reason = self.code(test["message"][:400])
                 lines.append(prefix + self.say("set_aside", test=self._name(test), reason=reason))

@@ -8,6 +8,7 @@ import sys
 import textwrap
 from pathlib import PurePosixPath
 
+from drynpu.consistency.checking.comparing import tensor_devices
 from drynpu.consistency.checking.invented import Specimen
 from drynpu.consistency.submitting import assertions
 
@@ -77,10 +78,12 @@ def _titled(api: str, specimens: list[Specimen]) -> dict[str, list[str]]:
 
 
 def chosen(specimens: list[Specimen]) -> list[Specimen]:
-    """Those that notice the most, and then the error paths."""
+    """One on the device if there is any, those that notice the most, and then the error paths."""
     working = [one for one in specimens if one.notices and any(map(_ON_THE_RESULT, _body(one)))]
     working = working or [one for one in specimens if one.notices]
     working.sort(key=lambda one: -len(one.notices))
+    if on_device := [one for one in working if "npu" in tensor_devices(one.npu)]:
+        working.insert(0, working.pop(working.index(on_device[0])))
     working[1:] = sorted(working[1:], key=lambda one: not one.snippet["goes_further"])
     return working[:_MAX_TESTS] + [one for one in specimens if one.cpu["raised"] and working]
 

@@ -60,9 +60,13 @@ def from_recorded(sources: dict[str, Any], signatures: list[Signature], has_rece
     listed = [one for one in known if one.form in ("either", "position")][: len(args)]
     listed += [Parameter(f"argument{n}") for n in range(len(listed), len(args))]
     chosen |= dict(zip([one.name for one in listed], args, strict=True)) | kwargs
+    # It was recorded on the CPU, and its tensors are now made on the device.
+    chosen |= {name: "device_type" for name, text in chosen.items() if text == '"cpu"' and "device" in name}
     signature = [replace(one, form="position", is_required=True) for one in listed]
     by_name = {one.name: one for one in known}
     signature += [replace(by_name.get(name, Parameter(name)), form="keyword") for name in kwargs]
+    if "device" not in chosen and any(one.name == "device" for overload in signatures for one in overload):
+        signature.append(Parameter("device", is_required=False, form="keyword"))  # a factory has no tensor to move
     forward = sources.get("forward")
     given = [*forward["args"], *(v and f"{k}={v}" for k, v in forward["kwargs"].items())] if forward else [""]
     choices = tuple(sorted((name, text) for name, text in chosen.items() if text))

@@ -90,7 +90,8 @@ class Search:
         self._needs_receiver = subject.kind in ("method", "property")
         docstring = f"{getattr(subject.target, '__doc__', '')}\n{getattr(subject.original, '__doc__', '')}"
         self._candidates = Candidates(subject.module, docstring, _words_in(subject.original), workshop.instances)
-        self._knows_tensors = _mentions_tensors(subject.module)
+        self._is_pythons = getattr(subject.declared, "__objclass__", None) in (dict, list, set, tuple)
+        self._knows_tensors = _mentions_tensors(subject.module) and not self._is_pythons
         self._recorded: dict[str, list[str]] = {}
         self._mistakes: list[Draft] = []
         self.tried: dict[Draft, Trial] = {}
@@ -119,7 +120,7 @@ class Search:
 
     def _possible(self, slot: Parameter) -> list[str]:
         found = self._fitting(slot)[:8]
-        anything = self._without_tensors(fixtures.ANYTHING) + fixtures.ANYTHING
+        anything = self._without_tensors(fixtures.ANYTHING) + fixtures.ANYTHING * (not self._is_pythons)
         return found if slot.name in (RECEIVER, BEFORE) else list(dict.fromkeys(found + anything))
 
     def _without_tensors(self, sources: list[str]) -> list[str]:
@@ -236,11 +237,11 @@ class Search:
     def vary(self) -> None:
         """Other calls near the best, and calls with one mistake."""
         self._workshop.seconds_left = _CPU_SECONDS_TO_VARY
-        best = max(self.working, key=lambda draft: (_worth(self.tried[draft]), draft.origin == "its signature"))
-        required, optional = (self._neighbours(best, one, widely=False) for one in (False, True))
-        mixed = [one for pair in zip(required, optional, strict=False) for one in pair]
-        self._try(list(dict.fromkeys([*mixed, *required, *optional]))[:_MAX_VARIATIONS])
-        best = max(self.working, key=lambda draft: _worth(self.tried[draft]))
+        first = max(self.working, key=lambda draft: (_worth(self.tried[draft]), draft.origin == "its signature"))
+        best = self._best_near(first)
+        if self.tried[best].has_tensors > self.tried[first].has_tensors:  # as when a factory is given its device
+            self._workshop.seconds_left = _CPU_SECONDS_TO_VARY / 2
+            best = self._best_near(best)
         if self.tried[best].result == "None":  # it did nothing that shows
             self._workshop.seconds_left = _CPU_SECONDS_TO_VARY
             self._try([one for flag in (True, False) for one in self._neighbours(best, flag, widely=flag)][:60])
@@ -248,6 +249,12 @@ class Search:
         slots = [slot for slot in best.signature if slot.form != "star"][:5]
         self._mistakes = [best.choosing(slot.name, one) for one in fixtures.MISTAKES for slot in slots]
         self._try(self._mistakes)
+
+    def _best_near(self, draft: Draft) -> Draft:
+        required, optional = (self._neighbours(draft, one, widely=False) for one in (False, True))
+        mixed = [one for pair in zip(required, optional, strict=False) for one in pair]
+        self._try(list(dict.fromkeys([*mixed, *required, *optional]))[:_MAX_VARIATIONS])
+        return max(self.working, key=lambda one: _worth(self.tried[one]))
 
     def kept(self) -> list[Snippet]:
         """The most telling calls that work, each with a use of its result, and then some that the API refuses."""
@@ -327,7 +334,7 @@ def _mentions_tensors(module: Any) -> bool:
 
 
 def _worth(trial: Trial) -> tuple[bool, ...]:
-    return trial.result != "None", not trial.warns, trial.has_tensors, trial.changes > 0
+    return trial.result != "None", not trial.is_odd, trial.has_tensors, trial.changes > 0
 
 
 def _words_in(function: Any) -> list[str]:

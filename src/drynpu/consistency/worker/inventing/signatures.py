@@ -73,6 +73,7 @@ def _parameter(one: inspect.Parameter) -> Parameter:
 
 
 def _parsed(text: str, is_unbound: bool) -> list[Signature]:
+    text = re.sub(r"(\*\w+), \*,", r"\1,", text)  # the docs of torch's factories have both
     try:
         [definition] = ast.parse(f"def f({re.sub(r'<[^<>]*>|::', '_', text)}): ...").body
     except (SyntaxError, ValueError):

@@ -38,7 +38,7 @@ class Trial:
     changes: int = 0
     has_tensors: bool = False
     prints: bool = False
-    warns: bool = False
+    is_odd: bool = False  # no call to open a test with: it warns, gives an empty tensor, or has `out` or `generator`
     overrides: bool = False
     uses: list[list[str]] = field(default_factory=list)  # steps that might follow, each list an alternative
     logger: str = ""  # that it writes to
@@ -92,7 +92,9 @@ def _try(snippet: Snippet, scope: Scope, subject: Subject, is_quick: bool) -> Tr
         ):
             warnings.simplefilter("always")
             scope.step(snippet["steps"][0])
-        trial.warns = bool(said)
+        result = scope.variables.get("result")
+        is_empty = type(result) is torch.Tensor and not result.numel()
+        trial.is_odd = bool(said) or is_empty or bool(re.search(r"\b(out|generator)=", snippet["steps"][0]))
         seen = []
         for step in snippet["steps"][1:]:
             seen += [] if is_quick else [scope.facts(subject)]
