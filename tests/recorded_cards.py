@@ -18,7 +18,7 @@ def record(path, only="", added=(), removed=(), flags=()):
 
 def compared(path):
     """The table's rows, without the column for drynpu."""
-    done = run(*DRYNPU, "record", "--compare", path, status=None)
+    done = run(*DRYNPU, "record", "--compare", path, env={"ASCEND_RT_VISIBLE_DEVICES": 7}, status=None)
     rows = re.findall(r"^\| `(\S+)` \| (.*) \| (.*) \| .* \| (.*) \|$", done.stdout, re.MULTILINE)
     assert done.returncode == int(bool(rows)) and ("No difference." in done.stdout) != bool(rows), done.stderr
     return sorted(rows)

@@ -96,6 +96,9 @@ def test_a_report_does_not_replace_the_recording(tmp_path):
         ("-o new.json --only cos exmp1", "Did you mean expm1?"),
         ("-o new.json --only ,", "needs an operator's name"),
         ("-o .", "it is a folder"),
+        ("-o /dev/null", "it is no plain file"),
+        ("-o diary", "diary.journal is in the way"),
+        ("-o card.json", "holds a card's answers"),  # since the tests are under a dry run
         ("-o notes.txt", "is no recording that this drynpu reads"),
         ("-o notes.txt/new.json", "cannot write notes.txt"),
         ("-o card.json --only sin", "holds a card's answers"),
@@ -106,7 +109,7 @@ def test_a_report_does_not_replace_the_recording(tmp_path):
 def test_bad_arguments_lose_nothing(arguments, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    files = {"card.json": GOOD.text(), "notes.txt": "mine"}
+    files = {"card.json": GOOD.text(), "notes.txt": "mine", "diary.journal": "mine too\n"}
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     done = CliRunner().invoke(main, ["record", *arguments.split()])

@@ -16,7 +16,7 @@ from drynpu.consistency.progress import progress_bar
 from drynpu.errors import DrynpuError, say
 from drynpu.files import write_file
 from drynpu.findings.text import counted, printable
-from drynpu.recording import catalogue, file, layer, outcomes
+from drynpu.recording import catalogue, file, layer, outcomes, processes
 from drynpu.recording.differences import Difference
 from drynpu.recording.file import Recording
 from drynpu.recording.session import DEFAULT_TIMEOUT, Session
@@ -52,42 +52,44 @@ def record(
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the worker ends with us
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
-    if compare:
-        sys.exit(_compare(Path(os.path.expanduser(compare)), operators))
-    _record(Path(os.path.expanduser(output or "")), operators, timeout or DEFAULT_TIMEOUT)
+    try:
+        if compare:
+            sys.exit(_compare(Path(os.path.expanduser(compare)), operators))
+        _record(Path(os.path.expanduser(output or "")), operators, timeout or DEFAULT_TIMEOUT)
+    except KeyboardInterrupt:
+        say("stopped." if compare else "stopped. The same command goes on from here.")
+        sys.exit(_INTERRUPTED)
 
 
 def _record(output: Path, operators: list[str], timeout: int) -> None:
     find_torch()
-    _refuse_losing(output, set(operators))
+    _refuse_losing(output, set(operators), processes.is_under_a_dry_run())
     journal = output.with_name(f"{output.name}.journal")
-    if journal.exists():
+    if os.path.exists(journal):
         say(f"going on from {journal}")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with progress_bar("recording") as bar:
-            recording = Session(journal, operators, timeout, progress=bar).run()
+            session = Session(journal, operators, timeout, progress=bar)
+            recording = session.run()
     except OSError as error:
         raise DrynpuError(f"cannot write {error.filename or journal}: {error.strerror}.") from None
-    except KeyboardInterrupt:
-        say("stopped. The same command goes on from here.")
-        sys.exit(_INTERRUPTED)
     finally:
         with contextlib.suppress(OSError):
             if not journal.stat().st_size:
                 journal.unlink()
-    _refuse_losing(output, set(operators), recording.simulated)
     write_file(output, recording.text())
-    journal.unlink()
+    if not session.has_other_work:
+        journal.unlink(missing_ok=True)
     counts = Counter(outcome["outcome"] for outcome in recording.outcomes.values())
     tally = ", ".join(f"{counts[kind]:,} {kind}" for kind in outcomes.KINDS if counts[kind]) or "none could be made"
     say(f"wrote {output}: {counted(len(recording.operators()), 'overload')} on {_origin(recording)}; calls: {tally}")
 
 
-def _refuse_losing(output: Path, operators: set[str], is_simulated: bool = False) -> None:
+def _refuse_losing(output: Path, operators: set[str], is_simulated: bool) -> None:
     """Time on a card is dear."""
-    if os.path.isdir(output) or not output.name:
-        raise DrynpuError(f"cannot write {output}: it is a folder.")
+    if os.path.exists(output) and not os.path.isfile(output):
+        raise DrynpuError(f"cannot write {output}: it is {'a folder' if os.path.isdir(output) else 'no plain file'}.")
     if not (os.path.isfile(output) and os.path.getsize(output)):
         return
     try:
@@ -116,13 +118,17 @@ def _settings_like(recording: Recording) -> Settings:
 
 
 def _compare(path: Path, operators: list[str]) -> int:
-    recording, chosen = file.read(path), set(operators)
+    data, chosen = file.read_bytes(path), set(operators)
+    recording = file.parse(data, path)
+    is_whole = chosen.issuperset(recording.operators())
     recording.outcomes = {trial: outcome for trial, outcome in recording.outcomes.items() if trial.operator in chosen}
     if not recording.outcomes:
         raise DrynpuError(f"{path} holds no call to compare: none that this drynpu makes, or that --only names.")
     settings = _settings_like(recording)
     with progress_bar("comparing") as bar:
         found = layer.compare(recording, settings, bar)
+    if is_whole:
+        layer.keep(data, recording, settings, found)
     click.echo("\n".join(map(printable, _markdown(recording, settings, found))))
     return int(bool(found))
 

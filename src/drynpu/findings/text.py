@@ -58,7 +58,8 @@ def headline(report: Report) -> str:
 
 
 def recording_name(used: RecordingUsed) -> str:
-    origin = "simulated, not from a card" if used.simulated else f"{used.machine['chip']}, CANN {used.machine['cann']}"
+    card = f"{used.machine['chip'] or 'a card'}, CANN {used.machine['cann'] or 'unknown'}"
+    origin = "simulated, not from a card" if used.simulated else card
     return f"the recording {used.name} ({origin})"
 
 

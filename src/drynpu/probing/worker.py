@@ -9,11 +9,13 @@ import re
 import resource
 import signal
 import sys
+import zlib
 from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from typing import Any, NoReturn
 
+from drynpu.recording import catalogue
 from drynpu.recording.catalogue import Trial
 from drynpu.recording.file import WORDS
 from drynpu.recording.journal import Journal
@@ -44,7 +46,7 @@ def _identity() -> dict[str, Any]:
         "chip": lambda: vendor.npu.get_device_name(),
         "driver": lambda: vendor.npu.utils.get_cann_version("DRIVER"),
         "cann": lambda: vendor.npu.utils.get_cann_version("CANN"),
-        "torch": lambda: torch.__version__,
+        "torch": lambda: str(torch.__version__),
         "torch_npu": lambda: vendor.__version__,
         "jit_compile": lambda: not vendor.npu.is_jit_compile_false(),
         "allow_internal_format": lambda: option_is_on("ALLOW_INTERNAL_FORMAT"),
@@ -57,19 +59,7 @@ def _identity() -> dict[str, Any]:
                 machine[name] = answer
     # By the package that computes. npu-smi, acl and the toolkit's files prove nothing, since a dry run has them too.
     is_real = isinstance(native.__loader__, ExtensionFileLoader) and "drynpu.core" not in sys.modules
-    return {"simulated": not is_real, "machine": machine}
-
-
-class _Notices:
-    """The card says once, on stderr, that an overload runs on the host."""
-
-    def __init__(self, log: TextIO) -> None:
-        self._log = log
-        self.overloads: set[str] = set()
-
-    def read(self) -> set[str]:
-        self.overloads.update(_NOTICE.findall(self._log.read()))
-        return self.overloads
+    return {"simulated": not is_real, "machine": machine, "calls": zlib.crc32(catalogue.FILE.read_bytes())}
 
 
 def main(task: dict[str, Any]) -> None:
@@ -83,7 +73,9 @@ def main(task: dict[str, Any]) -> None:
     from drynpu.probing import trials
 
     if fault := trials.canary():
-        _leave(1, fault) if task["identity"] else _leave(NO_DEVICE, _NONE_FOUND.format(fault))
+        if task["identity"]:  # it has worked before, and may yet recover from the last worker's death
+            _leave(1, fault)
+        _leave(NO_DEVICE, _NONE_FOUND.format(fault))
     journal, identity = Journal(Path(task["journal"])), _identity()
     if not task["identity"]:
         journal.identify(identity)
@@ -91,14 +83,15 @@ def main(task: dict[str, Any]) -> None:
         message = f"{journal.path} is from another device or other versions. Go on there, or delete it to start again."
         _leave(NO_DEVICE, message)
     with open(task["log"], encoding="utf-8", errors="replace") as log:
-        notices = _Notices(log)
+        noticed: set[str] = set()  # the card says only once, on stderr, that an overload runs on the host
         for trial in map(Trial._make, task["trials"]):
             if os.getppid() != task["parent"]:
                 break
             signal.alarm(int(task["timeout"]) + 30)  # in case the parent is gone by then
             journal.begin(trial)
             outcome = trials.make(trial)
-            if outcome and trials.went_to_host(trial.operator, notices.read()):
+            noticed.update(_NOTICE.findall(log.read()))
+            if outcome and trials.went_to_host(trial.operator, noticed):
                 outcome["host"] = True
             if outcome and outcome["outcome"] != RAN and trials.canary():
                 outcome["poisoned"] = True

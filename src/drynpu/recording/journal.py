@@ -16,7 +16,7 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.identity: dict[str, Any] | None = None  # `simulated` and `machine`
+        self.identity: dict[str, Any] | None = None  # of the device and of the catalogue
         self.outcomes: dict[Trial, Outcome] = {}
         self.open_calls: Counter[Trial] = Counter()  # how often each was begun, of those that never ended
         self.current: Trial | None = None

@@ -20,6 +20,7 @@ from drynpu.cache import cache_folder, spare_folder, why_unwritable
 from drynpu.errors import DrynpuError, say
 from drynpu.files import write_file
 from drynpu.findings.report import RecordingUsed
+from drynpu.native_build import device_library
 from drynpu.recording import differences, file, processes
 from drynpu.recording.differences import Difference
 from drynpu.recording.file import Recording
@@ -48,9 +49,10 @@ def _simulation(settings: Settings) -> dict[str, str]:
 
 
 def compare(recording: Recording, settings: Settings, progress: Progress = lambda *_: None) -> list[Difference]:
+    device_library().ensure_built()  # here, where its progress and its errors are seen
     with tempfile.TemporaryDirectory(prefix="drynpu-record-") as folder:
-        session = Session(Path(folder, "journal"), recording.operators(), simulate=_simulation(settings))
-        ours = replace(session, progress=progress).run()
+        journal, simulate = Path(folder, "journal"), _simulation(settings)
+        ours = Session(journal, recording.operators(), simulate=simulate, progress=progress).run()
         found = differences.between(recording, ours, Profile.load(settings.chip.family, settings.release.layer))
         return list(_fitted(found, settings, Path(folder, "answer")))
 
@@ -85,25 +87,33 @@ def _kept(path: Path) -> Replay | None:
     return None
 
 
+def _writable(name: str) -> Path:
+    return (spare_folder() if why_unwritable(cache_folder()) else cache_folder()) / name
+
+
+def keep(data: bytes, recording: Recording, settings: Settings, found: list[Difference]) -> Replay:
+    """Puts the layer in the cache. `found` are the differences of the whole file, whose bytes are `data`."""
+    rows = [each.row for each in found if each.row]
+    content = {"simulated": recording.simulated, "machine": recording.machine, "rows": rows}
+    write_file(_writable(_cache_name(data, settings)), json.dumps(content))
+    return Replay(recording.simulated, recording.machine, Layer(rows))
+
+
 def replay(settings: Settings) -> Replay:
     """Of `settings.recording`."""
     assert settings.recording
     data = file.read_bytes(settings.recording)
-    path = cache_folder() / _cache_name(data, settings)
-    if found := _kept(path):
+    name = _cache_name(data, settings)
+    if found := _kept(cache_folder() / name):
         return found
-    recording = file.parse(data, settings.recording)
-    path = spare_folder() / path.name if why_unwritable(path.parent) else path
+    recording, path = file.parse(data, settings.recording), _writable(name)
     from filelock import FileLock  # slow to import
 
     with FileLock(path.with_suffix(".lock")):
-        if not _kept(path):
-            say(f"comparing the recording's {len(recording.operators()):,} overloads with the profile, once")
-            rows = [each.row for each in compare(recording, settings) if each.row]
-            write_file(path, json.dumps({"simulated": recording.simulated, "machine": recording.machine, "rows": rows}))
-    found = _kept(path)
-    assert found
-    return found
+        if found := _kept(path):
+            return found
+        say(f"comparing the recording's {len(recording.operators()):,} overloads with drynpu's rules, once")
+        return keep(data, recording, settings, compare(recording, settings))
 
 
 def in_use(settings: Settings) -> RecordingUsed | None:

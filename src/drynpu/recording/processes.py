@@ -29,6 +29,7 @@ _MISLEADING = (
     *("TORCH_NPU_COMPACT_ERROR_OUTPUT", "TORCH_NPU_FALLBACK_CPU_DISABLE", "TORCH_CPP_LOG_LEVEL", "RANK"),
     *("TORCH_NPU_WARNING_DISABLE", "TORCH_NPU_DISABLED_WARNING", "PYTHONWARNINGS", "TORCH_TRANSFER_TO_NPU"),
 )
+_FOR_THE_USERS_JOB = ("ASCEND_", "PYTORCH_", "TORCH_NPU_")  # such as which cards are visible
 _SECONDS_TO_DIE = 10  # a process that is stuck in a driver may never
 
 
@@ -47,6 +48,10 @@ def _is_overlay(entry: str) -> bool:
     return os.path.exists(os.path.join(entry, "_drynpu_overlay.py"))
 
 
+def is_under_a_dry_run() -> bool:
+    return any(map(_is_overlay, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))))
+
+
 def _variables(simulates: bool) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if name not in _MISLEADING}
     # A launcher that is waiting for findings is not to hear of these calls.
@@ -54,11 +59,12 @@ def _variables(simulates: bool) -> dict[str, str]:
     paths = [
         os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if os.path.exists(path)
     ]
-    if simulates or not any(map(_is_overlay, paths)):
+    if simulates or not is_under_a_dry_run():
         paths = [path for path in paths if not (_is_overlay(path) or Path(path).is_relative_to(_PACKAGE))]
         variables = {name: value for name, value in variables.items() if not name.startswith("DRYNPU_")}
         folders.withdraw(variables)  # or a simulated toolkit would give a card its version
     if simulates:
+        variables = {name: value for name, value in variables.items() if not name.startswith(_FOR_THE_USERS_JOB)}
         variables |= {"DRYNPU_CACHE_DIR": str(cache_folder()), "OMP_NUM_THREADS": "1"}
     return variables | {"PYTHONPATH": os.pathsep.join(paths), "ASCEND_LAUNCH_BLOCKING": "1"}
 

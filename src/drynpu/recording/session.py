@@ -36,6 +36,7 @@ class Session:
     timeout: float = DEFAULT_TIMEOUT
     simulate: Mapping[str, str] | None = None
     progress: Progress = lambda *_: None
+    has_other_work: bool = False  # the journal also holds operators that were not asked for this time
 
     def run(self) -> Recording:
         """Goes on from what the journal holds."""
@@ -49,11 +50,15 @@ class Session:
                 pass
             self._complete(journal)
         assert journal.identity
+        self.has_other_work = not {trial.operator for trial in journal.outcomes} <= {*self.operators}
+        simulated, machine = journal.identity["simulated"], journal.identity["machine"]
         made = (trial for trial in catalogue.trials(self.operators) if journal.outcomes.get(trial))
-        return Recording(**journal.identity, outcomes={trial: journal.outcomes[trial] for trial in made})
+        return Recording(simulated, machine, {trial: journal.outcomes[trial] for trial in made})
 
     def _complete(self, journal: Journal) -> None:
         journal.follow()
+        if not journal.identity and journal.path.stat().st_size:
+            raise DrynpuError(f"{journal.path} is in the way, and is no journal. Move it, or choose another name.")
         # Once may be the user's Ctrl-C. Twice, the call has probably taken the machine down.
         for trial in [trial for trial, times in journal.open_calls.items() if times > 1]:
             journal.end(trial, {"outcome": CRASHED})

@@ -52,6 +52,7 @@ def plant_faults():
 
 
 if "drynpu.probing.worker" in sys.orig_argv:
+    sys.modules.update(numpy=None, expecttest=None)  # a card's machine need not have them
     if "CARD_ROWS" in os.environ:
         change_rows(**json.loads(os.environ["CARD_ROWS"]))
     if "CARD_FAULTS" in os.environ:
