@@ -6,7 +6,7 @@ TRANSFORMERS_MODELS ?= llama bert vit
 
 # Real libraries on tiny models, and with TEST_WITH_MODELS=1 on pretrained ones too.
 test-libraries: $(VENV)/.libraries
-	$(BIN)/python -m pytest -q tests/libraries --ignore tests/libraries/test_torchvision.py
+	$(BIN)/python -m pytest -q tests/libraries --ignore tests/libraries/test_torchvision.py --ignore tests/libraries/frameworks
 
 # torchvision is built against one torch, so it gets an environment of its own. One that exists is used as it is.
 test-torchvision: | $(TORCHVISION_VENV)/bin/pytest

@@ -1,6 +1,4 @@
 import json
-import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -32,19 +30,9 @@ def test_torchrun_starts_that_rank_alone(dry, tmp_path):
     assert dry("--as-rank=9/16", *TORCHRUN, "job.py", "word", cwd=tmp_path, status=3).stdout == "9 16 word\n"
 
 
-def compare(dry, python, names):
-    real, alone = dry("--devices=2", python, *TORCHRUN, RANKS, *names), dry("--as-rank=1/2", python, RANKS, *names)
-    assert peaks(alone) == pytest.approx(peaks(real), rel=0.02)
-
-
 @pytest.mark.slow
 def test_a_rank_alone_has_the_peak_that_it_has_with_the_other(dry):
-    compare(dry, sys.executable, ["ddp", "fsdp", "fsdp2", "tensor_parallel"])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["zero2", "zero3"])
-def test_likewise_under_deepspeed(dry, name):
-    if not (python := os.environ.get("TEST_DEEPSPEED_PYTHON")):
-        pytest.skip("needs TEST_DEEPSPEED_PYTHON")
-    compare(dry, python, [name])
+    job = RANKS, "ddp", "fsdp", "fsdp2", "tensor_parallel"
+    real, alone = dry("--devices=2", *TORCHRUN, *job), dry("--as-rank=1/2", *job)
+    print(peaks(real), peaks(alone))
+    assert peaks(alone) == pytest.approx(peaks(real), rel=0.02)

@@ -25,5 +25,6 @@ def test_the_peak_is_the_full_runs(dry, names):
     assert hollow.report["shapes_only"] and not full.report["shapes_only"]
     expected, found = json.loads(full.stdout), json.loads(hollow.stdout)
     for name in names:
+        print(name, expected[name], found[name])
         assert found[name] == pytest.approx(expected[name], rel=0.01), name
     assert "computed on zeros" not in hollow.stderr
