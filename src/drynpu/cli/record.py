@@ -12,7 +12,6 @@ from pathlib import Path
 
 import click
 
-from drynpu.consistency.progress import progress_bar
 from drynpu.errors import DrynpuError, say
 from drynpu.files import write_file
 from drynpu.findings.text import counted, printable
@@ -62,6 +61,8 @@ def record(
 
 
 def _record(output: Path, operators: list[str], timeout: int) -> None:
+    from drynpu.progress import progress_bar  # rich would slow the start of every command
+
     find_torch()
     _refuse_losing(output, set(operators), processes.is_under_a_dry_run())
     journal = output.with_name(f"{output.name}.journal")
@@ -118,6 +119,8 @@ def _settings_like(recording: Recording) -> Settings:
 
 
 def _compare(path: Path, operators: list[str]) -> int:
+    from drynpu.progress import progress_bar
+
     data, chosen = file.read_bytes(path), set(operators)
     recording = file.parse(data, path)
     is_whole = chosen.issuperset(recording.operators())

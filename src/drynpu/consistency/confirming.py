@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from drynpu.consistency.audit.coverage import Coverage, Evidence, Suite
 from drynpu.consistency.checker import upstream_job
-from drynpu.consistency.progress import progress_bar
 from drynpu.consistency.results import Result
 from drynpu.consistency.running import Job, Outcome, run_jobs
 from drynpu.consistency.workers import Worker
+from drynpu.progress import progress_bar
 
 
 def trace(results: list[Result], suite: Suite, worker: Worker, limit: int, timeout: float) -> None:

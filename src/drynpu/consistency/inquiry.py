@@ -14,10 +14,10 @@ from drynpu.consistency.audit.coverage import Coverage, Suite
 from drynpu.consistency.audit.library import Library
 from drynpu.consistency.checker import Checker, Device
 from drynpu.consistency.environments import Environment
-from drynpu.consistency.progress import progress_bar
 from drynpu.consistency.results import Report, Run
 from drynpu.consistency.submitting.emitting import emit_test
 from drynpu.consistency.support import Support, SupportIndex
+from drynpu.progress import progress_bar
 from drynpu.torch_install import find_torch
 
 

@@ -50,6 +50,7 @@ _library = torch.library.Library("drynpu", "IMPL")
 
 def watch() -> None:
     """From the moment that a launcher collects, which is before the program has a model."""
+    _library.impl("locate", untraced(_locate), "CPU")
     record.on_change.append(_install)
     _install()
 
@@ -73,7 +74,6 @@ def _add_hooks() -> None:
     training.on_new_optimizer(lambda optimizer: _optimizers.setdefault(id(optimizer), optimizer))
     training.around_backward(_labelling_gradients)
     register_optimizer_step_post_hook(_after_a_step)
-    _library.impl("locate", untraced(_locate), "CPU")
     os.register_at_fork(after_in_child=_stop)  # the sheets are the parent's
     atexit.register(_stop)
     atexit.register(take_census)

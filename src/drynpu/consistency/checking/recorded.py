@@ -39,6 +39,7 @@ class Replays:
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
         self._again: dict[Job, list[tuple[Ran, Ran]]] = {}
+        self._rehearsed: dict[Job, Ran] = {}
         self.has_convicted = False
 
     def outcomes(self, on_cpu: Ran, on_npu: Ran) -> list[Outcome]:
@@ -90,12 +91,18 @@ class Replays:
                 both(partial(run, cpu, variation=n) if job.watched else Ran, partial(run, npu, variation=n))
                 for n in (1, 2)
             ]
-        retrial = Retrial([])
-        for ran in self._again[job]:
-            listed = [one.calls.get((job, call["case"]), []) for one in ran]
-            cpu_call, npu_call = (
-                next((one for one in calls if one["number"] == call["number"]), None) for calls in listed
+            self._rehearsed[job] = run(cpu, rehearse=True) if job.watched else Ran()
+
+        def same_call(ran: Ran) -> Event | None:
+            return next(
+                (one for one in ran.calls.get((job, call["case"]), []) if one["number"] == call["number"]), None
             )
+
+        retrial = Retrial([])
+        if rehearsed := same_call(self._rehearsed[job]):
+            retrial.rehearsed = rehearsed["traces"].get("as called" if name == "as called" else "copied")
+        for ran in self._again[job]:
+            cpu_call, npu_call = map(same_call, ran)
             pairs = _pairs(cpu_call, npu_call, self._bench.judge.tolerance) if npu_call else iter(())
             if not (same := [(expected, actual) for one, expected, actual in pairs if one == name]) or not npu_call:
                 return None

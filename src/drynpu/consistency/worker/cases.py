@@ -60,6 +60,8 @@ def _outcome(name: str, case: Case, job: dict[str, Any], task: dict[str, Any], t
         apis = [api for api in job["trace"] if outcome["status"] == "passed" and tracer.reached.get(api, True)]
         return {**outcome, "noticed": {api: _noticed(api, case, job, task, tell) for api in apis}}
     if job["watched"]:
+        if task.get("rehearse"):  # which moves the counters behind ids and names
+            _attempt(case, job)
         watch = Watch(Subject(task["api"]), task, tell, name)
         error = watch.run(case)
         status = "skipped" if isinstance(error, unittest.SkipTest) else "failed" if error else "passed"

@@ -68,6 +68,9 @@ def run_examples(task: dict[str, Any], emit: Emit) -> None:
     listed = {"the setup of a call": [task["program"]]} if task["program"] else programs(subject)
     for name, statements in listed.items() if subject.can_be_watched else ():
         emit("start", case=name)
+        if task.get("rehearse"):
+            with contextlib.suppress(Exception):
+                _perform(statements, subject)
         watch = Watch(subject, task, emit, name)
         watch.run(partial(_perform, statements, subject))
         emit("result", case=name, status="passed", calls=watch.seen)
