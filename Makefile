@@ -10,7 +10,9 @@ demo: $(VENV)/.ready
 	$(BIN)/drynpu run --as-rank 0/8 --steps 2 examples/pretrain.py
 	$(BIN)/drynpu verify torch.utils.checkpoint.detach_variable
 
+# Hundreds of processes start, and some machines forbid them to keep their bytecode.
 test: $(VENV)/.ready
+	$(BIN)/python -m compileall -q src
 	$(BIN)/drynpu doctor
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 

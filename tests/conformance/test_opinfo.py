@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from opinfo import GAPS, OPERATORS, UNINITIALISED, arguments_on, assert_equal, tensors
+from sweeps import WHOLE, sampled
 
-SAMPLES = int(os.environ.get("OPINFO_SAMPLES", 12))
+SAMPLES = int(os.environ.get("OPINFO_SAMPLES", 12 if WHOLE else 3))
 # The card chooses between the fused and the math path by its own rules, so the CPU may take the other.
 TOLERANCES = {"nn.functional.scaled_dot_product_attention": {"atol": 1e-4, "rtol": 1e-5}}
 
@@ -69,6 +70,7 @@ def check(op, sample):
     return actual
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=pytest.mark.xfail(reason=GAPS[name])) if name in GAPS else name for name in OPERATORS],
@@ -91,7 +93,11 @@ def test_known_gaps_are_real_and_under_one_percent():
     assert len(GAPS) <= len(OPERATORS) / 100
 
 
-@pytest.mark.parametrize("name", [name for name in OPERATORS if name not in {*GAPS, *UNINITIALISED}])
+COMPARABLE = [name for name in OPERATORS if name not in {*GAPS, *UNINITIALISED}]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", sampled(COMPARABLE, 40, always=["matmul", "sum", "softmax", "var"]))
 def test_level_3_changes_only_the_rounding(name):
     op = OPERATORS[name]
     with warnings.catch_warnings():

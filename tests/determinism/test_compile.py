@@ -67,6 +67,7 @@ def test_random_operators_draw_from_the_card_also_when_recomputed(backend):
     assert torch.equal(torch.get_rng_state(), host_state)
 
 
+@pytest.mark.slow
 def test_convolutions_and_constants():
     def function(model, values):
         return model(values) + torch.tensor([1.0, 2, 3, 4], device=values.device)
@@ -113,6 +114,7 @@ def test_flex_attention_runs_and_is_guarded(level):
     assert_same(compiled, F.scaled_dot_product_attention(query, query, query))
 
 
+@pytest.mark.slow
 def test_the_examples_model_has_no_more_graph_breaks_than_on_the_cpu():
     from peft import LoraConfig, get_peft_model
     from transformers import GPT2Config, GPT2LMHeadModel
@@ -127,7 +129,7 @@ def test_the_examples_model_has_no_more_graph_breaks_than_on_the_cpu():
     assert graphs["npu"] <= graphs["cpu"]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
 def test_level_3_holds_in_compiled_code(dtype, level):
     layer = torch.nn.TransformerEncoderLayer(40, 2, 99, 0.0, F.silu, batch_first=True).to("npu", dtype)
     convolution = torch.nn.Conv1d(7, 7, 3, padding=1).to("npu", dtype)

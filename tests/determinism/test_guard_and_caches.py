@@ -134,7 +134,7 @@ for forward, backward in json.loads(os.environ["STEPS"]):
 """
 
 
-@pytest.mark.parametrize("keyed", [True, False], ids=["keyed", "key taken out"])
+@pytest.mark.parametrize("keyed", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["keyed", "key taken out"])
 def test_disk_caches_hit_within_a_level_and_never_across(keyed, tmp_path):
     def hits(steps, autograd_cache=True):
         env = {"KEYED": keyed, "STEPS": json.dumps(steps), "AUTOGRAD_CACHE": autograd_cache, "TORCH_LOGS": "recompiles"}

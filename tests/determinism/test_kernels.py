@@ -102,6 +102,7 @@ def alone_and_batched(operator, shape, order, dtype, position, threads):
     return alone, batched, OPERATORS[operator](sample.cpu().double(), weights(torch.float64, "cpu", dtype))[0]
 
 
+@pytest.mark.usefixtures("every_dtype")
 @pytest.mark.parametrize("operator", OPERATORS)
 @settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(case=cases)
@@ -200,6 +201,7 @@ def test_factories_neither_warn_nor_depend_on_the_threads():
     assert results[0][0].is_npu
 
 
+@pytest.mark.slow
 def test_the_portable_path_gives_the_same_bits():
     program = """
         import hashlib, torch, torch.nn.functional as F

@@ -25,6 +25,7 @@ def compiled(function, package, **options):
     return torch.compile(function, backend=package.get_npu_backend(**options), fullgraph=True)
 
 
+@pytest.mark.slow
 def test_the_documented_program_runs_and_is_told_what_is_not_modelled():
     done = dry_run("""
         import functorch.compile  # before Dynamo, which it imports halfway through

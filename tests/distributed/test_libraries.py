@@ -20,6 +20,7 @@ def finetune(launcher, name, *command):
     return output, [entry["loss"] for entry in state["log_history"]]
 
 
+@pytest.mark.slow
 def test_accelerate_launch_of_the_example_equals_one_process(launcher):
     _, expected = finetune(launcher, "alone")
     launch = ["accelerate", "launch", "--num_processes", 2]
@@ -31,5 +32,6 @@ def test_accelerate_launch_of_the_example_equals_one_process(launcher):
     assert (launcher.folder / f"fsdp2/checkpoint-{STEPS}/pytorch_model_fsdp_0/__1_0.distcp").exists()
 
 
+@pytest.mark.slow
 def test_device_map_spreads_a_model_over_two_small_cards(launcher):
     launcher.finish(launcher.start(2, "--memory", "24MiB", "device_map.py"))

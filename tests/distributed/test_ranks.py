@@ -1,32 +1,30 @@
 """Jobs of several ranks. Their checks are in ranks/."""
 
 import json
-import os
 import re
 import sys
 from pathlib import Path
 
 import pytest
 
-slow = pytest.mark.skipif(not os.environ.get("TEST_SLOW_DISTRIBUTED"), reason="make test-distributed runs it")
 
-
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_collectives(launcher, ranks):
     launcher.check(ranks, "collectives.py")
 
 
+@pytest.mark.slow
 def test_collectives_under_torch_compile(launcher):
     launcher.check(2, "collectives.py", "with_aot_eager")
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("program", ["collectives.py", "training.py"])
 def test_under_inductor(launcher, program):
     launcher.check(2, program, "with_inductor")
 
 
-@slow
+@pytest.mark.slow
 def test_reductions_give_the_same_bits_in_another_run(launcher):
     outputs = [launcher.check(4, "collectives.py", "check_bits_do_not_depend_on_timing") for _ in range(2)]
     first, second = (sorted(re.findall(r"digest \d \w+", output)) for output in outputs)
@@ -58,10 +56,12 @@ def test_training_equals_one_process_and_its_checkpoint_loads_on_one(launcher):
     launcher.finish(launcher.start(1, "load_checkpoint.py"))
 
 
+@pytest.mark.slow
 def test_spawn_with_a_visible_card_for_each_process(launcher):
     assert launcher.finish(launcher.start(2, "one_card_each.py", "spawn", launcher.port)).count("trained") == 2
 
 
+@pytest.mark.slow
 def test_two_agents_stand_for_two_machines(launcher):
     agents = [launcher.torchrun("--nnodes", 2, "--node-rank", node, "one_card_each.py", "agent") for node in (0, 1)]
     for rank, job in enumerate([launcher.start(1, *agent) for agent in agents]):

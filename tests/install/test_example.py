@@ -25,7 +25,9 @@ def test_the_example_is_an_ordinary_script():
     assert "npu" not in EXAMPLE.read_text().replace("input", "")
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize(
+    "precision", [pytest.param("fp32", marks=pytest.mark.slow), pytest.param("bf16", marks=pytest.mark.slow), "fp16"]
+)
 def test_it_trains_and_resumes(precision, tmp_path):
     run_example(DRYNPU, tmp_path, "--precision", precision)
 
@@ -37,14 +39,14 @@ def wheel(folder):
 
 def git_url(folder):
     # A repository of its own, so that uncommitted work is tested too.
-    ignored = shutil.ignore_patterns(".git", ".venv", ".*_cache", "__pycache__")
+    ignored = shutil.ignore_patterns(".git", ".venv", "build", ".*_cache", "__pycache__")
     copy = shutil.copytree(ROOT, folder / "repository", ignore=ignored)
     for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "all"]):
         run("git", *command, cwd=copy)
     return f"git+{copy.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_installed_outside_the_checkout(source, tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     python = tmp_path / "env/bin/python"

@@ -203,7 +203,7 @@ def test_dropout_follows_the_cards_generator():
     assert bits(300_000, 0.9, 1, 0).mean() == pytest.approx(1, abs=0.005)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("layout", ["BSH", "TND"])
 def test_compiled_dropout_is_eager_dropout(layout, backend):
     inputs = [torch.randn(6, 2, 4).npu().requires_grad_() for _ in range(3)]

@@ -66,6 +66,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_script_counts_every_outcome(folder):
     report = run(*SCRIPT, folder, "--timeout", 8, "-j", 4, status=1).stdout
     assert report.endswith("4 files: 6 passed, 5 failed, 3 skipped. Pass rate 54.5%, skips not counted.\n")

@@ -65,7 +65,7 @@ def test_the_vendors_package_with_no_card_is_shadowed_and_said_once(tmp_path):
     assert "shadows it" in run(*DRYNPU, "doctor", env=env).stdout
 
 
-@pytest.mark.parametrize("workers", ["0", "2"])
+@pytest.mark.parametrize("workers", ["0", pytest.param("2", marks=pytest.mark.slow)])
 def test_pytest_option(workers, tmp_path):
     (tmp_path / "conftest.py").write_text("import torch_npu")
     (tmp_path / "test_it.py").write_text("import torch\ndef test(): assert torch.ones(1).npu(2).device.index == 2")

@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from helpers import ROOT, run
 
 TESTS = """
@@ -33,6 +35,7 @@ class Parts(unittest.TestCase):
 """
 
 
+@pytest.mark.slow
 def test_it_compares_the_two_sides_and_repeats_only_failures(tmp_path):
     (tmp_path / "tests/models/toy").mkdir(parents=True)
     (tmp_path / "tests/models/toy/test_modeling_toy.py").write_text(TESTS)

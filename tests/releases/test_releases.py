@@ -12,6 +12,7 @@ from drynpu.settings import Settings
 from helpers import DRYNPU, ROOT, dry_run, python, run
 
 
+@pytest.mark.slow
 def test_the_oldest_line():
     inner = Path(__file__).with_name("under_2.7.1.py")
     options = ["--noconftest", "-p", "no:cacheprovider", "--drynpu", "--drynpu-torch-npu", "2.7.1"]

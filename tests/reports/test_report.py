@@ -116,7 +116,7 @@ def test_compiled_code_meets_rules_from_the_disk_cache_too(tmp_path):
     env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
     for hits in (0, 1):
         assert dry_run(program, "--keep-going", env=env, status=1).stdout == f"[0.0, 0.0] {hits}\n"
-        assert found() == [("float64-kernel", "error", 3, 1)]
+        assert found() == [("float64-kernel", "error", 3, 1), ("inductor-needs-triton", "note", 4, 1)]
 
 
 def test_names_stay_text_in_the_page_and_in_annotations(tmp_path):
