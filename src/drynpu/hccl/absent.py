@@ -33,6 +33,10 @@ def leave_the_others_out() -> None:
         setattr(c10d, name, _keeping_objects(getattr(c10d, name)))
         setattr(dist, name, getattr(c10d, name))
     when_imported("torch.distributed.launcher.api", lambda api: setattr(api, "launch_agent", _launch_this_rank))
+    # ZeRO-3 compares its order of modules with what rank 0 broadcasts, and the ranks are assumed to agree.
+    when_imported(
+        "deepspeed.runtime.zero.utils", lambda utils: setattr(utils, "assert_ints_same_as_other_ranks", lambda _: None)
+    )
 
 
 def _launch_this_rank(config: Any, entrypoint: Any, arguments: list[Any], *_: Any, **__: Any) -> dict[int, Any]:

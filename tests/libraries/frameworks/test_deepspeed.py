@@ -8,7 +8,6 @@ from helpers import ROOT
 HOST = {"device": "cpu", "pin_memory": True}
 BUCKETS = {"reduce_bucket_size": 20_000, "allgather_bucket_size": 20_000}
 STAGES = {
-    "ZeRO-0 unbroken": {"stage": 0},
     "ZeRO-2": {"stage": 2},
     "ZeRO-3": {"stage": 3, "stage3_param_persistence_threshold": 0},
     "ZeRO-2 offloaded": {"stage": 2, "offload_optimizer": HOST},
@@ -22,9 +21,11 @@ PRECISIONS = {
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_each_stage_matches_zero_0_across_a_save_and_a_load(framework, precision):
+def test_each_stage_matches_zero_0_in_float32_across_a_save_and_a_load(framework, precision):
     options, tolerance = PRECISIONS[precision]
     configs = {name: {"zero_optimization": {**stage, **BUCKETS}, **options} for name, stage in STAGES.items()}
+    # In half precision, ZeRO-0 takes a shorter first step than the other stages do, on a plain CPU too.
+    configs["ZeRO-0 unbroken"] = {}
     program = ["@train_deepspeed.py", framework.tiny_model("dense"), json.dumps(configs)]
     framework.on_npu(*framework.torchrun(2), *program, devices=2)
     results = json.loads((framework.folder / "results.json").read_text())
