@@ -7,7 +7,7 @@ UV := $(ENVIRONMENTS)/uv/bin/uv
 
 # What each file of pins is resolved from.
 WANTS_ray := ray==2.61.0
-WANTS_mmengine := mmengine-lite==0.10.7 packaging
+WANTS_mmengine := mmengine-lite==0.10.7 packaging matplotlib opencv-python-headless
 WANTS_deepspeed := deepspeed==0.20.3 transformers==5.8.0 setuptools
 # transformers 5.6.0, the newest that it allows, fails in flash attention on any device.
 WANTS_llamafactory := llamafactory==0.9.5 transformers==5.5.4

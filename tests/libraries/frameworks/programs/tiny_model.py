@@ -26,7 +26,8 @@ tokenizer.save_pretrained(folder)
 sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 16}
 sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": tokenizer.eos_token_id}
 sizes["initializer_range"] = 0.1  # large enough for a wrong operator to move the loss
-experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+# No matrix of an expert is square: ms-swift tells their layout from their shape.
+experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 torch.manual_seed(0)
 config = Qwen3MoeConfig(**sizes, **experts) if kind == "moe" else Qwen3Config(**sizes)
 AutoModelForCausalLM.from_config(config).save_pretrained(folder)
