@@ -12,7 +12,7 @@ WANTS_deepspeed := deepspeed==0.20.3 transformers==5.8.0 setuptools
 # transformers 5.6.0, the newest that it allows, fails in flash attention on any device.
 WANTS_llamafactory := llamafactory==0.9.5 transformers==5.5.4
 WANTS_swift := ms-swift==4.6.0 deepspeed==0.20.3 transformers==5.8.0 setuptools
-WANTS_verl := verl==0.9.1
+WANTS_verl := verl==0.9.1 fastapi uvicorn
 WANTS_vllm_ascend := vllm==0.27.1 transformers==5.14.1 decorator msgpack pandas pytest==8.4.2 pytest-asyncio pytest-mock scipy \
 	setuptools setuptools-scm
 

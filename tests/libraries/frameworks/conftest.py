@@ -26,6 +26,7 @@ class Framework:
         caches = dict.fromkeys(("HF_HOME", "MODELSCOPE_CACHE", "VLLM_CACHE_ROOT"), folder / "cache")
         self.variables = {**OFFLINE, **caches, "TORCH_EXTENSIONS_DIR": self.commands.parent / "extensions"}
         self.variables["PATH"] = f"{self.commands}{os.pathsep}{PLAIN_ENVIRONMENT['PATH']}"
+        self.variables["PYTHONDONTWRITEBYTECODE"] = ""  # uv compiles none, and these imports are large
 
     def on_cpu(self, *command, env=None, **options):
         """A word such as `@train.py` names one of the programs."""
