@@ -1,6 +1,7 @@
 """What the npu device costs over plain CPU: time, peak memory and start-up. Exits with 1 if a limit is missed."""
 
 import argparse
+import itertools
 import os
 import subprocess
 import sys
@@ -60,13 +61,24 @@ def time_over_cpu(make_job, rounds):
     return ratio
 
 
+def load_rows(count):
+    """Pads the profile with rows that no job meets."""
+    loaded = sum(map(len, core.profile().rows.values()))
+    limited = sorted(name for name, rows in core.profile().rows.items() if any(row.dtypes for row in rows))
+    padded = itertools.islice(itertools.cycle(["add.Tensor", "mul.Tensor", *limited]), max(count - loaded, 0))
+    add_rows([Row(name, "documented-dtype", "this benchmark", dtypes=("uint16",)) for name in padded])
+
+
+def add_rows(rows):
+    profile = core.profile().under(Layer(rows))
+    core.profile = lambda: profile
+    install(Profile().under(Layer(rows)))
+
+
 def noted_over_plain(rounds):
     """A small product before and after a row of ours gives it a note, each timed against the same on the CPU."""
     before = time_over_cpu(jobs.product, rounds)
-    note = Layer([Row("mm", "documented-dtype", "this benchmark", "self", ("float32",))])
-    profile = core.profile().under(note)
-    core.profile = lambda: profile
-    install(Profile().under(note))
+    add_rows([Row("mm", "documented-dtype", "this benchmark", "self", ("float32",))])
     return time_over_cpu(jobs.product, rounds) / before
 
 
@@ -92,10 +104,11 @@ def first_build_seconds():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--time-only", action="store_true", help="skip the baseline, memory and start-up")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
+    load_rows(2000)
 
     rows = {name: [time_over_cpu(job, options.rounds), limit, ""] for name, (job, limit) in JOBS.items()}
     rows["a noted call over a plain"] = [noted_over_plain(options.rounds), 1.5, ""]

@@ -1,7 +1,10 @@
 """The `torch.backends` entry point. It is not `torch_npu` itself, which imports torch: that would be a cycle."""
 
+import contextlib
+import gc
 import importlib.util
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 _OVERLAY = Path(__file__).resolve().parent
@@ -24,6 +27,18 @@ def import_own(name: str, parent: Path) -> None:
 def import_drynpu() -> None:
     """A child process may be another environment's Python, which has torch and no drynpu."""
     import_own("drynpu", _OVERLAY.parents[1])
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Booting makes no garbage, and a full collection of torch's objects takes as long as all the rest of it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def autoload() -> None:
