@@ -91,7 +91,7 @@ class Replays:
                 both(partial(run, cpu, variation=n) if job.watched else Ran, partial(run, npu, variation=n))
                 for n in (1, 2)
             ]
-            self._rehearsed[job] = run(cpu, rehearse=True) if job.watched else Ran()
+            self._rehearsed[job] = run(worker=cpu, rehearse=True) if job.watched else Ran()
 
         def same_call(ran: Ran) -> Event | None:
             return next(
