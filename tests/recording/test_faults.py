@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -18,7 +19,9 @@ FAULTY = {**STAND_IN, "CARD_FAULTS": 1}
 
 def stop_in_the_hang(command, journal, number):
     environment = {**PLAIN_ENVIRONMENT, **{name: str(value) for name, value in FAULTY.items()}}
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+    # A shell's background job ignores SIGINT, and its children inherit that.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         before = journal.stat().st_size if journal.exists() else 0
         while not (journal.exists() and journal.read_text()[before:].endswith('["tanh", 0, "int16"]}\n')):
             assert process.poll() is None, process.stderr.read()
