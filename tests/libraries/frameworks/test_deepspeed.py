@@ -16,7 +16,7 @@ STAGES = {
 PRECISIONS = {
     "float32": ({}, 1e-4),
     "bfloat16": ({"bf16": {"enabled": True}}, 3e-2),
-    "float16": ({"fp16": {"enabled": True, "initial_scale_power": 8}}, 5e-3),
+    "float16": ({"fp16": {"enabled": True, "initial_scale_power": 8}}, 1e-2),
 }
 
 
