@@ -29,6 +29,8 @@ from drynpu.torch_install import NEWEST_TORCH, TorchInstall, find_torch
 _FLAGS: tuple[str, ...] = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden", "-pthread", "-w")
 if sys.platform == "darwin":  # whose linker otherwise wants Python's symbols before the interpreter supplies them
     _FLAGS += ("-undefined", "dynamic_lookup")
+else:
+    _FLAGS += ("-fno-plt",)  # an operator makes dozens of small calls into torch
 _UNIT, _OUTPUT = "all.cpp", "library.so"
 _BUILD_LIMIT_SECONDS = 900
 _COMPILER_CURE = (

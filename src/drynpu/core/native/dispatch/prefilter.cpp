@@ -71,9 +71,10 @@ void Prefilter::watch(
 Verdict Prefilter::check(std::span<const c10::IValue> arguments) const {
   bool matched = always_;
   size_t signature = 0; // all that a row can look at
+  const std::vector<c10::Argument>& declared = op_.schema().arguments();
   for (size_t position = 0; position < arguments.size(); ++position) {
     Traits traits;
-    traits.add(arguments[position], op_.schema().arguments()[position].real_type());
+    traits.add(arguments[position], declared[position].real_type());
     matched |= matches(position, traits);
     signature = mix(signature, traits.bits, traits.rank);
   }

@@ -101,10 +101,10 @@ void Ledger::keep_timeline(Timeline* timeline) {
 }
 
 Ledger::Block* Ledger::charge(size_t bytes, c10::StreamId stream, bool overdraw) {
-  static std::once_flag first_use;
-  std::call_once(first_use, [] {
+  static const bool once = [] {
     notice(c10::str("This chip's allocator adds ", facts.request_padding, " bytes of padding to every request.").c_str());
-  });
+    return true;
+  }();
   const size_t size = block_size(bytes);
   const Change change(*this, History::kOfBlocks);
   overdrawing_ = overdraw;
@@ -227,10 +227,13 @@ Ledger::Block* Ledger::take_cached(size_t size, c10::StreamId stream, int64_t po
   Pool& cached = pools_[is_small(size)];
   Block wanted{.pool = pool, .stream = stream, .size = size};
   const auto found = cached.lower_bound(&wanted);
-  if (found == cached.end() || (*found)->pool != pool || (*found)->stream != stream) {
+  Block* block = found == cached.end() ? nullptr : *found;
+  if (Block* latest = latest_[is_small(size)]; latest && !BestFit()(latest, &wanted) && (!block || BestFit()(latest, block))) {
+    block = latest;
+  }
+  if (!block || block->pool != pool || block->stream != stream) {
     return nullptr;
   }
-  Block* block = *found;
   // A block above max_split_size is never split, so it only serves requests of about its size.
   if (block->size >= max_split_size_ && (size < max_split_size_ || block->size >= size + facts.medium_segment)) {
     return nullptr;
@@ -324,14 +327,19 @@ void Ledger::grow_mapping(size_t size) {
   mapped_[small] += shortfall();
 }
 
-void Ledger::cache(Block* block) {
-  Pool& pool = pools_[block->small];
-  if (spare_node_) { // saves a malloc on nearly every operator
+void Ledger::file_latest(bool small) {
+  Block* block = std::exchange(latest_[small], nullptr);
+  if (block && spare_node_) { // saves a malloc
     spare_node_.value() = block;
-    block->place = pool.insert(std::move(spare_node_)).position;
-  } else {
-    block->place = pool.insert(block).first;
+    block->place = pools_[small].insert(std::move(spare_node_)).position;
+  } else if (block) {
+    block->place = pools_[small].insert(block).first;
   }
+}
+
+void Ledger::cache(Block* block) {
+  file_latest(block->small);
+  latest_[block->small] = block;
   if (block->previous || block->next) {
     split_blocks_ += 1;
     split_bytes_ += block->size;
@@ -339,7 +347,11 @@ void Ledger::cache(Block* block) {
 }
 
 void Ledger::uncache(Block* block) {
-  spare_node_ = pools_[block->small].extract(block->place);
+  if (block == latest_[block->small]) {
+    latest_[block->small] = nullptr;
+  } else {
+    spare_node_ = pools_[block->small].extract(block->place);
+  }
   if (block->previous || block->next) {
     split_blocks_ -= 1;
     split_bytes_ -= block->size;
@@ -355,6 +367,7 @@ void Ledger::release_cached() {
 }
 
 void Ledger::release_segments(std::optional<int64_t> only_of_pool) {
+  file_latest(false), file_latest(true);
   for (Pool& cached : pools_) {
     std::erase_if(cached, [&](Block* block) {
       const bool kept = only_of_pool ? block->pool != *only_of_pool : private_pools_.contains(block->pool);

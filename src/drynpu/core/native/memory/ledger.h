@@ -22,7 +22,7 @@ class Ledger {
 
   struct Block;
   struct BestFit {
-    bool operator()(const Block* left, const Block* right) const;
+    [[gnu::always_inline]] inline bool operator()(const Block* left, const Block* right) const;
   };
   using Pool = std::set<Block*, BestFit>;
 
@@ -37,7 +37,7 @@ class Ledger {
     bool expandable = false;
     Block* previous = nullptr; // neighbours in the segment; expandable blocks form one list
     Block* next = nullptr;
-    Pool::iterator place = {}; // valid while the block is free
+    Pool::iterator place = {}; // valid while the block is in a tree
     Stack stack; // where it was allocated, while history is on
   };
 
@@ -91,6 +91,7 @@ class Ledger {
   void grow_mapping(size_t size);
   void cache(Block* block);
   void uncache(Block* block);
+  void file_latest(bool small);
   void release_cached();
   void release_segments(std::optional<int64_t> only_of_pool = std::nullopt);
   void trace(const char* action, const Block& block, size_t size);
@@ -111,6 +112,8 @@ class Ledger {
   Timeline* timeline_ = nullptr;
   size_t next_address_ = 0;
   Pool pools_[2]; // large, small
+  // The latest free block of each stays out of its tree, since the next call often takes it or merges with it.
+  Block* latest_[2] = {};
   Pool::node_type spare_node_;
   std::map<Block*, Stack> segments_; // by first block, which no merge removes
   std::set<int64_t> private_pools_;
