@@ -216,3 +216,24 @@ def test_a_fault_can_be_planted_in_each_kind_of_api_and_taken_out(api, use):
     with planted(subject, "wrong", "npu") as calls:
         assert use() != right and calls.count
     assert use() == right
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_an_api_that_reads_the_backends_name_is_not_convicted_for_it(report_of, write_files, tmp_path, is_cached):
+    test = f"""
+        import torch
+        {"torch.overrides.get_testing_overrides()" if is_cached else ""}
+        def test_it():
+            assert torch.abs in torch.overrides.get_testing_overrides()
+        """
+    suite = write_files(tmp_path, {"test_overrides.py": test})
+    [result] = report_of("verify", "torch.overrides.get_testing_overrides", "--tests", suite)["results"]
+    assert result["verdict"] == "consistent"
+    assert result["runs"][0]["basis"]["calls_recorded"]
+
+
+@pytest.mark.slow
+def test_an_emitted_test_states_the_mode_of_a_module(report_of, tmp_path):
+    [result] = report_of("verify", "torch.nn.ModuleDict", "--emit-test", tmp_path)["results"]
+    assert "self.assertIs(result.training, True)" in Path(result["emitted_test"]["file"]).read_text()

@@ -73,6 +73,8 @@ class Replays:
                 if compare(expected, spoiled, judge.tolerance, finding.ignored).differences:
                     has_matched = True
                     is_on_device |= "npu" in tensor_devices(actual, 1)
+                elif outcome.status == "skipped":
+                    outcome.message = "it matches, but so would a wrong result"
             elif finding.status == "matches" and outcome.status == "skipped":
                 outcome.message = "what its result will do cannot be seen from outside"
         if has_matched:

@@ -15,7 +15,7 @@ _MAX_VALUES, _MAX_TEXT = 24, 900
 _TOLERANCES = {"torch.float16": "1e-2", "torch.bfloat16": "5e-2"}
 _USUAL_DTYPES = ("torch.float32", "torch.int64", "torch.bool")
 # Such facts hold in one process, or say nothing to a reader.
-_UNFIT_EXPRESSION = re.compile(r"vars\(|sys\.modules|\.training$|call_super_init")
+_UNFIT_EXPRESSION = re.compile(r"vars\(|sys\.modules|\..*\.training$|call_super_init")
 _UNFIT_VALUE = re.compile(
     r"drynpu|0x[0-9a-f]{6}|snippet|<eval_with_key>|site-packages|\d{9}|_GeneratorContextManager|^\"function\"$"
 )

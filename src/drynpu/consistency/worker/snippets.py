@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import inspect
 import linecache
 import math
 import random
@@ -33,6 +34,7 @@ from drynpu.consistency.worker.subject import Subject
 Snippet = dict[str, Any]
 ENTER, LEAVE = "with result as entered:", "# after the block"
 _ABOUT_DEVICES = re.compile(r"accelerator|privateuse|is_available|device_count|current_device|get_device_module").search
+_BACKEND_VARIABLE = "_privateuse1_backend_name"  # reading it asks without a call
 _M_PERTURB = -6
 
 
@@ -109,14 +111,18 @@ def draws() -> Iterator[list[str]]:
 
 
 @contextlib.contextmanager
-def device_questions(is_on: bool) -> Iterator[list[str]]:
+def device_questions(subject: Subject, is_on: bool) -> Iterator[list[str]]:
     """What torch's own code asks about the machine's devices meanwhile."""
     asked: list[str] = []
+    if hasattr(subject.function, "cache_info") and inspect.isfunction(subject.original):  # it may have asked long ago
+        asked += filter(_ABOUT_DEVICES, subject.original.__code__.co_names)
 
     def notice(frame: types.FrameType, event: str, function: Any) -> None:
         name, caller = (function.__name__, frame) if event == "c_call" else (frame.f_code.co_name, frame.f_back)
         if "call" in event and caller and caller.f_code.co_filename.startswith(errors.TORCH_FOLDER):
             asked.extend([name] if _ABOUT_DEVICES(name) else [])
+        if event == "call" and _BACKEND_VARIABLE in frame.f_code.co_names:
+            asked.append(_BACKEND_VARIABLE)
 
     sys.setprofile(notice if is_on else None)
     try:
@@ -160,7 +166,7 @@ def run_snippet(task: dict[str, Any], emit: Emit) -> None:
         emit("observed", facts=scope.facts(subject), devices=scope.devices(), baseline=baseline)
         for step in snippet["steps"]:
             try:
-                with draws() as drew, _fault(subject, task, step), device_questions(bool(variation)) as asked:
+                with draws() as drew, _fault(subject, task, step), device_questions(subject, bool(variation)) as asked:
                     scope.step(step)
             except (Exception, SystemExit) as error:
                 emit("raised", **errors.described(error))

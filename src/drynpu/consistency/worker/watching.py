@@ -114,7 +114,7 @@ class Watch:
         inputs = _named(args, kwargs)
         outcome = _Outcome([{"facts": observe(inputs, 60), "devices": devices_in(inputs)}])
         try:
-            with draws() as drew, device_questions(bool(self._variation)) as asked:
+            with draws() as drew, device_questions(self._subject, bool(self._variation)) as asked:
                 outcome.result = real(*args, **kwargs)
                 is_lazy = isinstance(outcome.result, Iterator) and not isinstance(outcome.result, torch.Tensor)
                 shown = list(itertools.islice(outcome.result, 20)) if is_lazy and is_a_copy else outcome.result
