@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from drynpu.consistency.checking.comparing import compare
 from drynpu.consistency.checking.convicting import Judge, Retrial
 from drynpu.consistency.checking.limits import Limits
 from drynpu.consistency.report.markdown import as_markdown
@@ -146,7 +147,7 @@ def test_a_factory_is_checked_on_the_device(api, report_of, tmp_path):
     [result] = report_of("verify", api, "--emit-test", tmp_path)["results"]
     assert (result["verdict"], result["device_use"]) == ("consistent", "tensor")
     text = Path(result["emitted_test"]["file"]).read_text()
-    assert "device=device_type)" in text.split("def test_")[1] and "out=" not in text.split("def test_")[1]
+    assert re.search(rf"result = {api}\(.*device=device", text)
 
 
 @pytest.mark.parametrize(("error", "status"), [("Expected a 'npu' device type", "set aside"), ("no", "differs")])
@@ -237,3 +238,20 @@ def test_an_api_that_reads_the_backends_name_is_not_convicted_for_it(report_of, 
 def test_an_emitted_test_states_the_mode_of_a_module(report_of, tmp_path):
     [result] = report_of("verify", "torch.nn.ModuleDict", "--emit-test", tmp_path)["results"]
     assert "self.assertIs(result.training, True)" in Path(result["emitted_test"]["file"]).read_text()
+
+
+def trace(facts, **more):
+    snapshots = [{"facts": {}, "devices": ["npu"]}, {"facts": facts, "devices": [], **more}]
+    return {"snapshots": snapshots, "raised": None}
+
+
+def test_an_item_that_is_none_on_the_npu_alone_is_a_difference():
+    assert compare(trace({"type(result[0]).__name__": '"Mode"'}), trace({"result[0]": "None"}), 1e-4).differences
+
+
+@pytest.mark.parametrize(("on_cpu", "status"), [("([], [])", "set aside"), ("([1], [])", "differs")])
+def test_the_cpu_may_have_nothing_to_say_about_devices(on_cpu, status):
+    cpu, npu = trace({"result": on_cpu}), trace({"result": "([0], [])"}, asked=["get_device_module"])
+    judge = Judge("torch.states", Limits(Support("A2", None), True), 1e-4)
+    npu_again = Retrial([(trace({"result": on_cpu}, asked=["get_device_module"]), npu)])
+    assert judge.decide(cpu, npu, lambda: npu_again, set()).status == status

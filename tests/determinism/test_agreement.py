@@ -169,7 +169,7 @@ finally:
 def test_a_warm_cache_changes_no_verdict(tmp_path):
     def run(*flags, status, program=JOB):
         report, env = tmp_path / "report.json", {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
-        done = dry_run(program, "--report", report, *flags, env=env, status=status)
+        done = dry_run(program, "--report", report, "--allow", "inductor-needs-triton", *flags, env=env, status=status)
         findings = json.loads(report.read_text())["findings"]
         return done.stdout.split(), [(each["rule"], each["line"], each["count"]) for each in findings]
 

@@ -1,5 +1,7 @@
 """A view works here exactly where it works on the card, whose kernels make contiguous results."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -108,3 +110,28 @@ def test_allowing_the_rule_gives_the_cpus_strides_back():
             print(form(torch.ones(3, 4).npu()).device)
     """
     assert dry_run(program, "--allow", "contiguous-result").stdout.split() == ["npu:0"] * 2
+
+
+def loop_over(carry, body):
+    return torch.while_loop(lambda n, _: n < 3, lambda n, c: (n + 1, body(c)), (carry.new_zeros(()), carry))[1]
+
+
+CONTROL_FLOW = {
+    "a carry": lambda w: loop_over(w, torch.sin),
+    "a loop's gradient": lambda w: loop_over(w.new_ones(3, 4), lambda c: (c + w.new_ones(3, 5) @ w).sin()),
+    "branches": lambda w: torch.cond(w.sum() > -99, lambda w: w * 2, lambda w: w.clone(), (w,)),
+}
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", CONTROL_FLOW)
+def test_control_flow_takes_a_permuted_tensor(name, backend):
+    def run(device, backend):
+        torch._dynamo.reset()
+        w = torch.linspace(-1, 1, 20).view(4, 5).to(device).t().requires_grad_(trains)
+        result = torch.compile(CONTROL_FLOW[name], backend=backend, fullgraph=True)(w)
+        return result.detach(), *(torch.autograd.grad(result.square().sum(), w) if trains else ())
+
+    trains = hasattr(sys.modules["torch._higher_order_ops.while_loop"], "WhileLoopAutogradOp")
+    for actual, expected in zip(run("npu", backend), run("cpu", "aot_eager"), strict=True):
+        assert_same(actual, expected)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -83,6 +84,18 @@ def fake_call(mode: Any, dispatch: Callable[[], Any], op: Any, args: Any, kwargs
         return result
 
     return tree_map_only(Tensor, laid_out, results)
+
+
+def strided_alike(one: Any, other: Any) -> tuple[Any, Any]:
+    """Two values, with the same strides if it is the card's layouts that made them differ."""
+    pair = _on_card(tree_map_only(Tensor, mb_unwrap_functional_tensor, (one, other)))
+    if len(pair) == 2 and pair[0].dim() == pair[1].dim() and is_permuted(pair[0]) != is_permuted(pair[1]):
+        permuted, plain = sorted(pair, key=is_permuted, reverse=True)
+        if hasattr(plain.untyped_storage(), _MARK):
+            with _disable_current_modes(), plain.fake_mode, _in_fake_kernel():  # type: ignore[attr-defined]
+                moved = plain.new_empty_strided(plain.shape, permuted.stride())
+            return (moved, other) if plain is pair[0] else (one, moved)
+    return one, other
 
 
 def _on_card(tree: Any) -> list[Tensor]:

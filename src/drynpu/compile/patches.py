@@ -31,6 +31,8 @@ def apply() -> None:
     patch("torch._dynamo", COMPILE, _see_composites_and_formulas)
     patch("torch._dynamo", "a finding for mixed devices in compiled code", _leave_mixed_devices_to_the_card)
     patch("torch._dynamo", RANDOM_REPLAY, _replay_on_the_card)
+    for name in ("utils", "while_loop", "scan", "cond"):
+        patch(f"torch._higher_order_ops.{name}", "control flow on permuted tensors", _let_layouts_differ)
     patch("torch._dynamo.output_graph", "lines of `python -c` in compiled code", _keep_the_lines_of_a_command)
     patch("torch._functorch.aot_autograd", COMPILE, _keep_verdicts_in_graphs)
     patch("torch._inductor.config", INDUCTOR, _add_options)
@@ -140,6 +142,26 @@ def _leave_mixed_devices_to_the_card(_: Any) -> None:
             return cards[0], False
 
     FakeTensor._find_common_device = staticmethod(_find_common_device)  # type: ignore[method-assign, assignment]
+
+
+def _let_layouts_differ(module: Any) -> None:
+    """torch wants the same strides of a carry at each turn, and of both branches. On the card it traces its own."""
+
+    def alike(one: Any, other: Any) -> tuple[Any, Any]:
+        from drynpu.compile import layouts
+
+        return layouts.strided_alike(one, other)
+
+    def check_meta_consistency(these: Any, those: Any, *args: Any, **kwargs: Any) -> None:
+        if these and len(these) == len(those):
+            these, those = zip(*map(alike, these, those), strict=True)
+        check(these, those, *args, **kwargs)
+
+    if check := getattr(module, "check_meta_consistency", None):
+        module.check_meta_consistency = check_meta_consistency
+    name = "_merge_output" if hasattr(module, "_merge_output") else "_merge_tensors"  # as it was before 2.8
+    if merge := getattr(module, name, None):
+        setattr(module, name, lambda one, other, mode: merge(*alike(one, other), mode))
 
 
 def _replay_on_the_card(_: Any) -> None:

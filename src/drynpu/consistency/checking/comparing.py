@@ -116,6 +116,8 @@ def compare(expected: Trace, actual: Trace, tolerance: float, ignored: Collectio
             key, other = (number, expression), others.get(expression)
             # Facts are cut off at a count, so a missing one says nothing, unless it is a variable's own.
             is_whole = re.fullmatch(r"\w+|type\(\w+\)\.__name__|result is \w+", expression)
+            item = re.fullmatch(r"type\((result\[\d+\])\)\.__name__", expression)
+            other = "None" if item and others.get(item[1]) == "None" else other  # which has no fact of its class
             if expression in before or key in ignored:
                 found.ignored.add(key)
             elif (other is not None or is_whole or expression in mine.get("baseline", ())) and not is_same(

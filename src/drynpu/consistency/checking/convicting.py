@@ -131,6 +131,7 @@ class Judge:
             return "it tells which devices there are"
         is_asked = any(snapshot.get("asked") for again, _ in retrial.pairs for snapshot in again["snapshots"])
         is_aside = is_private(key[1]) or not is_of_result(key[1])
+        is_aside |= isinstance(mine, str) and not mine.strip("[](){}, ")  # the CPU has no device to tell of
         if is_asked and key[1] != RAISES and not isinstance(mine, dict) and (is_aside or not is_on_device):
             return "it depends on which devices there are"
         return ""

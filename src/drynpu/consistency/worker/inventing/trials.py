@@ -113,7 +113,8 @@ def _try(snippet: Snippet, scope: Scope, subject: Subject, is_quick: bool) -> Tr
         trial.changes = sum("result" not in key for key in changed)
         trial.result = str(hash(str(changed)))
         trial.result = "None" if changed.get("result") == "None" and not trial.changes else trial.result
-        trial.has_tensors |= "device=device_type" in snippet["steps"][0]
+        trial.changes *= ", out=" not in snippet["steps"][0]  # that is its result, and no further effect
+        trial.has_tensors |= "device=device" in snippet["steps"][0]  # `device_type`, or a variable made of it
         trial.uses = _uses(scope.variables, trial.has_tensors or not subject.owner)
     return trial
 
