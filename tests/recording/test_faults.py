@@ -65,7 +65,8 @@ def test_each_fault_costs_one_call(faulty):
 @pytest.mark.slow
 def test_only_the_parameter_error_is_replayed(faulty):
     found = {operator: replayed for operator, dtypes, _, replayed in compared(faulty) if dtypes == "int16"}
-    assert found == {"cos": "yes", **dict.fromkeys(("exp", "sin", "tanh"), "no: it is no parameter error")}
+    # Our own rows refuse exp in int16, so its failure is no difference.
+    assert found == {"cos": "yes", **dict.fromkeys(("sin", "tanh"), "no: it is no parameter error")}
 
 
 @pytest.mark.slow

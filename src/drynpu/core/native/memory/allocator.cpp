@@ -78,7 +78,7 @@ thread_local std::tuple<int64_t, int64_t> last_refused; // the card, and the byt
 // Returns if the card may be overdrawn.
 void refuse_for_memory(c10::DeviceIndex card, size_t bytes, const c10::Error& error) {
   last_refused = {card, bytes};
-  count_refusal(card, ledgers[card].stats().reserved_bytes[0].current + bytes);
+  count_refusal(card, ledgers[card].stats().reserved_bytes[0].current + Ledger::segment_for(bytes));
   refuse("out-of-memory", "", error.what_without_backtrace());
 }
 

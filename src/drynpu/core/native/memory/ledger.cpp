@@ -159,6 +159,10 @@ void Ledger::require_room(size_t bytes) {
   }
 }
 
+size_t Ledger::segment_for(size_t bytes) {
+  return bytes < kExbibyte ? segment_size(block_size(bytes)) : bytes;
+}
+
 void Ledger::empty_cache() {
   const Change change(*this, History::kOfEverything);
   release_cached();

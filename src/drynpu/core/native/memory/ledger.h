@@ -56,6 +56,8 @@ class Ledger {
   void refund(Block* block);
   void require_room(size_t bytes);
   void empty_cache();
+  // What a request reserves when no cached block serves it.
+  static size_t segment_for(size_t bytes);
 
   // A private pool keeps its free blocks to itself, and through empty_cache, until it is closed.
   void open_pool(int64_t pool);
