@@ -64,9 +64,9 @@ def check_capture(way, program):
         assert_equal(actual, expected, rtol=1e-3, atol=1e-4)
 
 
-def check_on_the_card(way, make_program):
+def check_on_the_card(way, make_program, card="npu:1"):
     """What torch cannot capture on the CPU either is not ours to fix."""
-    program = make_program("npu:1")
+    program = make_program(card)
     assert all(x.is_npu for x in tensors(program.leaves)[:1])
     try:
         check_capture(way, program)
@@ -108,4 +108,5 @@ def test_a_module(name, way):
                 module(*args, **kwargs)
             return Program(module, args, kwargs)
 
-        check_on_the_card(way, make_program)
+        # torch 2.14 never frees a traced module, and the tests of memory need the second card empty.
+        check_on_the_card(way, make_program, "npu:0")
