@@ -20,6 +20,17 @@ def has_fast_matmul(dtype_name: str) -> bool:
     return bool(probe and probe())
 
 
+def autocast_asks_cuda() -> bool:
+    """Whether `torch.is_autocast_enabled()` answers for CUDA. From torch 2.14 it answers for the accelerator."""
+    import torch
+
+    for_cuda, for_npu = torch._C.is_autocast_enabled("cuda"), torch._C.is_autocast_enabled("npu")
+    torch._C.set_autocast_enabled("npu", not for_cuda)
+    answer = torch._C.is_autocast_enabled()
+    torch._C.set_autocast_enabled("npu", for_npu)
+    return answer == for_cuda
+
+
 def add_config_option(config: ModuleType, name: str, default: object, kind: type) -> None:
     """Add an option to one of torch's config modules."""
     from torch.utils._config_module import Config, _ConfigEntry

@@ -63,7 +63,7 @@ class _IsStandIn(type):
 
 
 class _Gloo(metaclass=_IsStandIn):
-    def __new__(cls, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    def __new__(cls, store: dist.Store, rank: int, size: int, timeout: timedelta, **_: Any) -> Any:
         return ProcessGroupHCCL(store, rank, size, HostOptions())
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.utils import _device, _triton
 
+from drynpu import compat
 from drynpu.ascend import transfer
 from drynpu.errors import say
 from drynpu.npu.profiler.folders import tensorboard_trace_handler
@@ -228,7 +229,7 @@ def _watch_for_traps(_: Any) -> None:
     for module in (cuda, cuda.memory, cuda.nvtx):
         for name in traps.functions_left_to_cuda(module):
             watch(module, name, partial(traps.note, "cuda-api", f"{module.__name__}.{name}"))
-    for name in ("is_autocast_enabled", "get_autocast_gpu_dtype"):
+    for name in ["is_autocast_enabled"] * compat.autocast_asks_cuda() + ["get_autocast_gpu_dtype"]:
         watch(torch, name, partial(traps.check_autocast_question, name))
     for owner in (torch.Tensor, torch.nn.Module):
         watch(owner, "cuda", traps.check_moving)
