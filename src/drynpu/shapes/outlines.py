@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from drynpu.shapes.bridge import table
@@ -40,6 +41,12 @@ def _batch_norm(op: Any, input: Tensor, *args: Any) -> Any:
     is_training = all(value for value in args if isinstance(value, bool))
     parameters = [value for value in args if isinstance(value, Tensor)]
     return output, *_statistics(input, mean.shape if is_training else [0], *parameters), *reserve
+
+
+@outline("_convolution")
+def _convolution(op: Any, *args: Any) -> Tensor:
+    """Older releases have a meta kernel only for the form without cuDNN's flags."""
+    return torch.convolution(*args[:9])
 
 
 @outline("_logcumsumexp")
