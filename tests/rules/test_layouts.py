@@ -125,6 +125,7 @@ CONTROL_FLOW = {
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CONTROL_FLOW)
+@torch._dynamo.config.patch(capture_scalar_outputs=True)  # which a loop's backward needs in torch 2.9
 def test_control_flow_takes_a_permuted_tensor(name, backend):
     def run(device, backend):
         torch._dynamo.reset()
