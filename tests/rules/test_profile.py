@@ -29,10 +29,15 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 ROWS = [row for rows in core.profile().rows.values() for row in rows]
 IS_REFERENCE_TORCH = torch.__version__.startswith("2.13.")  # the tables name its overloads
 DEFINED = {name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")}
+DEFINED &= {
+    ".".join(filter(None, (each.name.removeprefix("aten::"), each.overload_name)))
+    for each in torch._C._jit_get_all_schemas()
+}
+HAS_SCALED_MM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm", "CPU")
 LIMITS = {
     " ".join(map(str, (row.operator, row.argument, row.effect, *row.dtypes[:1]))): row
     for row in ROWS
-    if row.effect in RULES and row.operator in DEFINED
+    if row.effect in RULES and row.operator in DEFINED and (HAS_SCALED_MM or "_scaled_mm" not in row.operator)
 }
 EXAMPLES = {each.test.__name__: each for predicates in PREDICATES.values() for each in predicates}
 NOT_TRACED = {"narrow_nz_weight"}  # a traced tensor has no format
@@ -146,7 +151,7 @@ def test_a_row_fires_compiled(name):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_a_predicates_example_fires(name, backend, monkeypatch):
     row, example = EXAMPLES[name].row, EXAMPLES[name].example
-    if name == "scaled_product" and not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm", "CPU"):
+    if name == "scaled_product" and not HAS_SCALED_MM:
         pytest.skip("this torch has no CPU kernel for it, so it is refused as not implemented")
     monkeypatch.setattr(enforce, "SWITCHES", dict.fromkeys(enforce.SWITCHES, lambda: True))
     monkeypatch.setattr(torch.npu.config, "allow_internal_format", row.effect == "nz-weight")

@@ -8,9 +8,7 @@ from helpers import DRYNPU, run
 
 LINES = Path(__file__).with_name("traps.txt").read_text().splitlines()
 if torch.__version__ >= "2.14":  # where the plain question is about the accelerator, and so no trap
-    LINES = [
-        re.sub(r"not (torch.is_autocast_enabled\(\))  # cuda-api", r"\1", line) for line in LINES
-    ]
+    LINES = [re.sub(r"not (torch.is_autocast_enabled\(\))  # cuda-api", r"\1", line) for line in LINES]
 
 
 def test_each_trap_is_a_finding_at_its_line(tmp_path):
