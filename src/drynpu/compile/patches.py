@@ -157,7 +157,8 @@ def _let_layouts_differ(module: Any) -> None:
             these, those = zip(*map(alike, these, those), strict=True)
         check(these, those, *args, **kwargs)
 
-    if check := getattr(module, "check_meta_consistency", None):
+    check: Any = getattr(module, "check_meta_consistency", None)
+    if check:
         module.check_meta_consistency = check_meta_consistency
     name = "_merge_output" if hasattr(module, "_merge_output") else "_merge_tensors"  # as it was before 2.8
     if merge := getattr(module, name, None):
