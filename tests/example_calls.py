@@ -17,7 +17,12 @@ _SHAPES = [(2, 2), (2,), (1, 2, 2, 2), (2, 2, 2), (1, 2, 2, 2, 2)]
 _X, _ROW = torch.ones(2, 2), torch.ones(2)
 _STATE = ("grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "state_sums", "momentum_buffer_list", "self")
 _FUSED_STEP = {name: [_X] for name in _STATE} | {"state_steps": [torch.ones(())], "amsgrad": True}
-# By family, the arguments that a guess gets wrong.
+_ONE, _ZERO, _INDICES = torch.ones(1), torch.zeros(1), torch.tensor([0, 1])
+_IMAGE, _VOLUME = torch.ones(1, 1, 2, 2), torch.ones(1, 1, 2, 2, 2)
+_QUANTISING = {"grad": _X, "self": _X, "scale": _ONE, "zero_point": _ZERO, "quant_min": 0, "quant_max": 255}
+_CONV_3D = {"self": _VOLUME, "weight": _VOLUME, "kernel_size": [2, 2, 2]}
+_SCATTERS = "scatter.reduce scatter.reduce_out scatter.value_reduce scatter.value_reduce_out scatter_.reduce"
+# By overload or by family, the arguments that a guess gets wrong.
 _HINTS = {
     **dict.fromkeys(("_fused_adagrad", "_fused_adam", "_fused_adamw", "_fused_sgd"), _FUSED_STEP),
     "_int_mm": {"out": torch.empty(2, 2, dtype=torch.int32), "self": _X.char(), "mat2": _X.char()},
@@ -31,6 +36,54 @@ _HINTS = {
     "inverse": {"self": torch.eye(2)},
     "glu_jvp": {"glu": _X[:1], "x": _X, "dx": _X, "dim": 0},
     "glu_backward_jvp": {"grad_x": _X, "grad_glu": _X[:1], "x": _X, "dgrad_glu": _X[:1], "dx": _X, "dim": 0},
+    "kl_div": {"self": _X, "target": _X},
+    "sspaddmm": dict.fromkeys(("self", "mat1", "out"), _X.to_sparse()) | {"mat2": _X},
+    "linalg_vector_norm": {"self": _ROW},
+    "_upsample_nearest_exact3d": {"self": _VOLUME, "output_size": [2, 2, 2]},
+    "_upsample_lanczos2d_aa_backward": {"grad_output": _IMAGE, "output_size": [2, 2], "input_size": [1, 1, 2, 2]},
+    "embedding_renorm": {"self": _X, "indices": _INDICES},
+    "im2col": {"self": _IMAGE} | {name: [1, 1] for name in ("kernel_size", "dilation", "padding", "stride")},
+    "rms_norm": {"input": _X, "normalized_shape": [2]},
+    "stft": {"self": torch.ones(8), "n_fft": 4, "return_complex": True},
+    **{key: {"self": _ONE} for key in ("_assert_async", "_functional_assert_async")},
+    "_compute_linear_combination": {"input": _X, "coefficients": _X, "out": _X},
+    **{
+        key: {"self": _X, "dim": 0, "reduce": "add", "out": _X} for key in [*_SCATTERS.split(), "scatter_.value_reduce"]
+    },
+    **dict.fromkeys(("slow_conv_dilated3d", "slow_conv_transpose3d"), _CONV_3D),
+    "_slow_conv2d_backward.grad_input": {"grad_output": _IMAGE[..., :1, :1], "self": _IMAGE, "weight": _IMAGE}
+    | {"kernel_size": [2, 2], "stride": [1, 1], "padding": [0, 0]},
+    "quantize_per_tensor.tensor_qparams": {"scale": _ONE[0], "zero_point": _INDICES[0], "dtype": torch.qint8},
+    "quantize_per_tensor.tensors": {"scales": _ONE, "zero_points": _INDICES[:1], "dtype": torch.qint8},
+    "quantize_per_tensor_dynamic": {"dtype": torch.qint8},
+    "_make_per_channel_quantized_tensor": {"self": _X.char(), "scale": _ROW, "zero_point": _INDICES, "axis": 0},
+    "_fake_quantize_learnable_per_tensor_affine_backward": _QUANTISING,
+    "_fake_quantize_learnable_per_channel_affine_backward": _QUANTISING
+    | {"scale": _ROW, "zero_point": _ROW, "axis": 0},
+    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams": _QUANTISING | {"fake_quant_enabled": _ONE.long()},
+    "_fused_moving_avg_obs_fq_helper": _QUANTISING
+    | {"zero_point": _ZERO.int(), "running_min": _ZERO, "running_max": _ONE, "ch_axis": 0}
+    | dict.fromkeys(("observer_on", "fake_quant_on"), _ONE.long()),
+    "_masked_softmax_backward": {"grad_output": _X, "output": _X, "mask": _X.bool()},
+    "_padded_dense_to_jagged_forward": {"dense": torch.ones(1, 2, 2), "offsets": [_INDICES]},
+    "_spdiags": {"diagonals": _X, "offsets": _INDICES, "shape": [2, 2]},
+    "_validate_compressed_sparse_indices": {"is_crow": True, "compressed_idx": _INDICES, "plain_idx": _INDICES[:1]}
+    | {"cdim": 1, "dim": 1, "nnz": 1},
+    "_weight_int8pack_mm": {"self": torch.ones(2, 16), "mat2": torch.ones(2, 16).char(), "scales": _ROW},
+    "_weight_norm_interface": {"v": _X, "g": torch.ones(2, 1)},
+    "_weight_norm_interface_backward": {"grad_w": _X, "saved_v": _X, "dim": 0}
+    | dict.fromkeys(("saved_g", "saved_norms"), torch.ones(2, 1)),
+    "_embedding_bag_dense_backward": dict.fromkeys(("indices", "offset2bag", "maximum_indices"), _INDICES)
+    | {"grad": _X, "bag_size": _ROW.long(), "num_weights": 2, "scale_grad_by_freq": False, "mode": 0},
+    "_transformer_encoder_layer_fwd": {"src": torch.ones(1, 2, 2), "embed_dim": 2, "num_heads": 1}
+    | {"qkv_weight": torch.ones(6, 2), "qkv_bias": torch.ones(6)}
+    | dict.fromkeys(("proj_weight", "ffn_weight_1", "ffn_weight_2"), _X)
+    | dict.fromkeys(("proj_bias", "norm_weight_1", "norm_bias_1", "norm_weight_2", "norm_bias_2"), _ROW)
+    | dict.fromkeys(("ffn_bias_1", "ffn_bias_2"), _ROW),
+    "_dyn_quant_pack_4bit_weight": {"weights": torch.ones(2, 16).byte(), "scales_zeros": _ROW}
+    | {"block_size": 32, "in_features": 32, "out_features": 2},
+    "_dyn_quant_matmul_4bit": {"inp": torch.ones(2, 32), "packed_weights": torch.ones(34)}
+    | {"block_size": 32, "in_features": 32, "out_features": 2},
 }
 _seen = {}  # by family: the arguments of a call, by name
 _unrecorded = list(op_db)
@@ -125,8 +178,8 @@ def example_call(name):
     is_plain = not any(word in name for word in ("backward", "norm", "fused", "transformer", "attention", "embedding"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        if name_of(name) in _HINTS:
-            return _completed(op, _HINTS[name_of(name)], [torch.float32])
+        if hints := _HINTS.get(name) or _HINTS.get(name_of(name)):
+            return _completed(op, hints, [torch.float32])
         for functional in _functional_forms(op):
             if (known := example_call(functional)) is not None:
                 results = _tensors(overload_named(functional)(**copied(known)))
