@@ -147,7 +147,8 @@ def test_a_factory_is_checked_on_the_device(api, report_of, tmp_path):
     [result] = report_of("verify", api, "--emit-test", tmp_path)["results"]
     assert (result["verdict"], result["device_use"]) == ("consistent", "tensor")
     text = Path(result["emitted_test"]["file"]).read_text()
-    assert re.search(rf"result = {api}\(.*device=device", text)
+    first = text.split("def test_")[1]
+    assert re.search(rf"result = {api}\(.*device=device", first) and "device_type" in first and "out=" not in first
 
 
 @pytest.mark.parametrize(("error", "status"), [("Expected a 'npu' device type", "set aside"), ("no", "differs")])
