@@ -76,6 +76,23 @@ CALLS = {
     "inference mode": ("float64-downcast", lambda: on_npu(2), under_inference_mode),
     "a composite": ("float64-kernel", wide, lambda x: x.repeat_interleave(2)),
     "matmul": ("documented-rank", lambda: on_npu(*[2] * 7), lambda x: x @ x),
+    "the steps of a refused matmul": ("float64-kernel", wide, lambda x: x @ x),
+    "matmul as a step": (
+        "host-fallback float64-kernel",
+        lambda: torch.eye(2, dtype=torch.float64).npu(),
+        lambda x: torch.linalg.pinv(x, hermitian=True),
+    ),
+    "steps after a read": (
+        "complex-kernel",
+        lambda: on_npu(2),
+        lambda x: torch.linspace(x[0], 4, 4, dtype=torch.complex64, device="npu"),
+    ),
+    "a pooling's indices": (
+        "pool-indices",
+        lambda: on_npu(1, 2, 2),
+        lambda x: F.max_pool2d(x, 2, return_indices=True)[0],
+    ),
+    "a plain pooling": ("", lambda: on_npu(1, 2, 2), lambda x: F.max_pool2d(x, 2)),
     "attention": (
         "sdpa-mask-dtype sdpa-math-path",
         lambda: on_npu(1, 1, 4, 4, dtype=torch.float16),
@@ -144,12 +161,55 @@ def test_findings_are_eagers_with_their_lines_and_counts(name, backend):
     assert_same(actual, expected.cpu())
 
 
+@pytest.mark.parametrize(
+    "call",
+    [lambda x: torch.kron(x, x), lambda x: (x * 2).permute(0, 3, 1, 2)],
+    ids=["a composite that asks for sizes", "a result that looks channels-last"],
+)
+def test_symbolic_shapes_add_no_refusal(call):
+    x = torch.randn(2, 3, 4, 5).npu().requires_grad_()
+    expected = call(x)
+    gradient = torch.randn(expected.shape).npu()
+    torch._dynamo.reset()
+    actual = torch.compile(call, backend="aot_eager", dynamic=True, fullgraph=True)(x)
+    assert actual.is_npu
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, x, gradient)) for y in (actual, expected)))
+
+
 def test_a_setting_is_read_at_each_run(monkeypatch):
     compiled = torch.compile(lambda x: x.lgamma(), backend="aot_eager")
     assert_same(compiled(on_npu(2)), torch.zeros(2))
     monkeypatch.setenv("TORCH_NPU_FALLBACK_CPU_DISABLE", "1")
     with pytest.raises(RuntimeError, match="CPU fallback is disabled"):
         compiled(on_npu(2))
+
+
+@pytest.fixture
+def compatible_impl():
+    yield lambda: torch.npu.use_compatible_impl(True)
+    torch.npu.use_compatible_impl(False)
+
+
+def test_a_switch_is_read_at_each_run(compatible_impl):
+    compiled = torch.compile(CALLS["a pooling's indices"][2], backend="aot_eager")
+    assert [rule for rule, *_ in findings_of(compiled, on_npu(1, 2, 2))[1]] == ["pool-indices"]
+    compatible_impl()
+    assert not findings_of(compiled, on_npu(1, 2, 2))[1]
+
+
+@pytest.mark.slow
+def test_a_warm_cache_follows_a_switch_that_chooses_the_steps(compatible_impl):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    def rules_met():
+        torch._dynamo.reset()
+        x = on_npu(1, 1, 2, 512, dtype=torch.float16)
+        return [{rule for rule, *_ in findings_of(each, x)[1]} for each in (attend, torch.compile(attend))]
+
+    assert rules_met() == [set()] * 2
+    compatible_impl()
+    assert rules_met() == [{"sdpa-math-path"}] * 2
 
 
 JOB = """\

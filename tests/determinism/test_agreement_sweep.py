@@ -41,13 +41,14 @@ def fails(*arguments):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", sampled(OPERATORS, 6, always=["linalg.det", "masked_scatter"]))
-def test_the_same_rules_are_met(name):
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_the_same_rules_are_met(name, dynamic):
     op = OPERATORS[name]
 
     def call(*args, **kwargs):
         return op.op(*args, **kwargs)
 
-    compiled = torch.compile(call, backend="aot_eager_decomp_partition")
+    compiled = torch.compile(call, backend="aot_eager_decomp_partition", dynamic=dynamic)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for dtype in [dtype for dtype in DTYPES if dtype in op.supported_dtypes("cpu")] or [torch.float32]:

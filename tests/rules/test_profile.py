@@ -41,6 +41,7 @@ LIMITS = {
 }
 EXAMPLES = {each.test.__name__: each for predicates in PREDICATES.values() for each in predicates}
 NOT_TRACED = {"narrow_nz_weight"}  # a traced tensor has no format
+TRACED_ON_THE_HOST_ONLY = {"_spdiags"}  # torch's fake kernel, where it has one, refuses every accelerator
 KINDS = {"whole", "autocast", "convert", "placement", "other-chip", "layout"}
 
 
@@ -142,7 +143,10 @@ def test_a_row_fires_compiled(name):
     torch._dynamo.reset()
     compiled = torch.compile(lambda args, kwargs: op(*args, **kwargs), backend="aot_eager")
     on_host = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
-    if row.effect not in rules_met(compiled, args, kwargs):
+    if row.operator in TRACED_ON_THE_HOST_ONLY and row.effect not in rules_met(compiled, args, kwargs):
+        with pytest.raises(RuntimeError, match="only implemented for CPU tensors"):
+            compiled(args, kwargs)
+    elif row.effect not in rules_met(compiled, args, kwargs):
         with pytest.raises(torch._dynamo.exc.TorchDynamoException):  # torch cannot compile this call on any device
             compiled(*on_host)
 

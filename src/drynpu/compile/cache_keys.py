@@ -12,6 +12,7 @@ import torch
 from drynpu import core, version
 from drynpu.compile import lines
 from drynpu.enforce import policy
+from drynpu.state import options
 
 
 def key_of(graph_module: Any) -> tuple[Any, ...]:
@@ -19,7 +20,9 @@ def key_of(graph_module: Any) -> tuple[Any, ...]:
     # Dynamo's graph gives `drynpu::apply_rule` nodes their lines. The graphs made from it hold those that they need.
     nodes = graph_module.graph.nodes if isinstance(graph_module, torch.fx.GraphModule) else ()
     is_dynamos = any("example_value" in node.meta for node in nodes)
-    return _revision(), core.profile().digest, sorted(policy().allowed), is_dynamos and lines.of_graph(graph_module)
+    switches = options.are_compatible_impl_enabled(), options.is_jit_compile_false()  # they choose a composite's steps
+    rules = core.profile().digest, sorted(policy().allowed), switches
+    return _revision(), *rules, is_dynamos and lines.of_graph(graph_module)
 
 
 @cache

@@ -20,12 +20,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from drynpu import core
-from drynpu.ascend.rules import RULES
 from drynpu.rules import evaluator
-from drynpu.rules.install import GATED
+from drynpu.rules.install import GATED, listener
 
 _KEYS = torch._C.DispatchKey
-_GUESS = 2  # for a size that depends on the data
+_GUESS = 2  # for a size or a number that depends on the data
 
 
 class KernelCall(NamedTuple):
@@ -37,8 +36,7 @@ class KernelCall(NamedTuple):
 def kernel_calls(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[KernelCall]:
     is_kernel, composite_key = _kernels_of(op)
     calls = [KernelCall(op, args, kwargs)] if is_kernel else []
-    is_refused = is_kernel and any(RULES[rule].severity == "error" for rule, _ in evaluator.of_traced(op, args, kwargs))
-    if composite_key is None or is_refused or (is_kernel and evaluator.is_taken(op, args, kwargs)):
+    if composite_key is None or (is_kernel and evaluator.is_settled(op, args, kwargs)):
         return calls
     described = tree_map(_describe, (args, kwargs))
     return calls + _expand(op, composite_key, _Arguments(described), core.native.in_kernel())
@@ -121,7 +119,28 @@ class _Listing(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if core.native.in_kernel() == self._in_kernel:  # or it is a step of a kernel that the composite has called
             self.calls += kernel_calls(func, args, kwargs or {})
+        # A composite passes a number on, as `linspace` does its ends. On a truth value it would branch.
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].dtype != torch.bool:
+            return complex(_GUESS) if args[0].is_complex() else float(_GUESS) if args[0].is_floating_point() else _GUESS
         return func(*args, **(kwargs or {}))
+
+    def _add_gated(self, overload: str, arguments: dict[str, Any]) -> None:
+        """The core's own composites, such as `matmul`, stand above autograd, where a mode sees only their steps."""
+        namespace, _, name = overload.partition("::")
+        packet, _, variant = name.partition(".")
+        op = getattr(getattr(getattr(torch.ops, namespace), packet), variant or "default")
+        kwargs = dict(arguments)
+        args = [kwargs.pop(each.name) for each in op._schema.arguments if not each.kwarg_only]
+        self.calls.append(KernelCall(op, args, kwargs))
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        token = listener.set(self._add_gated)
+        try:
+            with self:
+                yield
+        finally:
+            listener.reset(token)
 
 
 @contextlib.contextmanager
@@ -144,7 +163,7 @@ def _expand(op: OpOverload, key: Any, arguments: _Arguments, in_kernel: bool) ->
     listing = _Listing(in_kernel)
     with _apart_from_the_trace(grad_enabled=False):
         args, kwargs = tree_map_only(_Layout, _Layout.tensor, arguments.described)
-        with listing:
+        with listing.listening():
             op._op_dk(key, *args, **kwargs)
     return listing.calls
 
@@ -163,11 +182,11 @@ def _rehearse(op: OpOverload, arguments: _Arguments, grad_enabled: bool) -> tupl
     forward, backward = _Listing(in_kernel=False), _Listing(in_kernel=False)
     with _apart_from_the_trace(grad_enabled):
         args, kwargs = tree_map_only(_Layout, _Layout.tensor, arguments.described)
-        with forward:
+        with forward.listening():
             results = op(*args, **kwargs)
         if outputs := differentiable(results):
             gradients = [torch.empty_like(output) for output in outputs]
-            with backward:
+            with backward.listening():
                 torch.autograd.grad(outputs, differentiable((args, kwargs)), gradients, allow_unused=True)
     return forward.calls, backward.calls
 

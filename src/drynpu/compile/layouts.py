@@ -60,6 +60,8 @@ def fake_call(mode: Any, dispatch: Callable[[], Any], op: Any, args: Any, kwargs
     if cannot_view(op, args) and hasattr(args[0].untyped_storage(), _MARK):
         with mode:
             return view_of_a_copy(*args)
+    if not torch._C._dispatch_has_kernel(op.name()):  # a question about symbolic shapes, such as `size`
+        return dispatch()
     if op.is_view or not layouts() or (op._can_decompose() and not contiguous_count(op)):
         return dispatch()
     with _in_fake_kernel():

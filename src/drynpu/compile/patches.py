@@ -9,6 +9,7 @@ import inspect
 import sys
 import threading
 from functools import partial, wraps
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -31,10 +32,11 @@ def apply() -> None:
     patch("torch._dynamo", COMPILE, _see_composites_and_formulas)
     patch("torch._dynamo", "a finding for mixed devices in compiled code", _leave_mixed_devices_to_the_card)
     patch("torch._dynamo", RANDOM_REPLAY, _replay_on_the_card)
-    for name in ("utils", "while_loop", "scan", "cond"):
-        patch(f"torch._higher_order_ops.{name}", "control flow on permuted tensors", _let_layouts_differ)
+    patch("torch._dynamo", "loops on permuted tensors", _let_carries_differ)
+    patch("torch._dynamo", "branches on permuted tensors", _let_branches_differ)
     patch("torch._dynamo.output_graph", "lines of `python -c` in compiled code", _keep_the_lines_of_a_command)
     patch("torch._functorch.aot_autograd", COMPILE, _keep_verdicts_in_graphs)
+    patch("torch._functorch.aot_autograd", "a compiled backward from a permuted result", _keep_rules_off_tangents)
     patch("torch._inductor.config", INDUCTOR, _add_options)
     patch("torch._inductor.codegen.common", INDUCTOR, _answer_for_the_host)
     patch("torch._inductor.codegen.wrapper", INDUCTOR, _charge_buffers)
@@ -76,6 +78,16 @@ def _keep_verdicts_in_graphs(aot_autograd: Any) -> None:
     for name in (aot_autograd.__name__, "torch._dynamo.backends.common", "functorch.compile"):
         if hasattr(sys.modules.get(name), "aot_module_simplified"):
             sys.modules[name].aot_module_simplified = aot_module_simplified  # type: ignore[attr-defined]
+
+
+def _keep_rules_off_tangents(_: Any) -> None:
+    """torch copies a gradient into the format of its result, which may be channels-last though no call asked for it."""
+    from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
+
+    from drynpu.compile import verdicts
+
+    process = verdicts.muted()(AOTDispatchAutograd.process_runtime_tangent)
+    AOTDispatchAutograd.process_runtime_tangent = staticmethod(process)  # type: ignore[method-assign]
 
 
 def _keep_the_lines_of_a_command(output_graph: Any) -> None:
@@ -144,25 +156,30 @@ def _leave_mixed_devices_to_the_card(_: Any) -> None:
     FakeTensor._find_common_device = staticmethod(_find_common_device)  # type: ignore[method-assign, assignment]
 
 
-def _let_layouts_differ(module: Any) -> None:
-    """torch wants the same strides of a carry at each turn, and of both branches. On the card it traces its own."""
+def _let_carries_differ(_: Any) -> None:
+    """torch wants the same strides of a carry at each turn. On the card it traces its own."""
+    from drynpu.compile.layouts import strided_alike
 
-    def alike(one: Any, other: Any) -> tuple[Any, Any]:
-        from drynpu.compile import layouts
-
-        return layouts.strided_alike(one, other)
+    modules: list[Any] = [import_module(f"torch._higher_order_ops.{name}") for name in ("while_loop", "scan", "utils")]
+    check = modules[0].check_meta_consistency  # before 2.8 the others lack it
 
     def check_meta_consistency(these: Any, those: Any, *args: Any, **kwargs: Any) -> None:
         if these and len(these) == len(those):
-            these, those = zip(*map(alike, these, those), strict=True)
+            these, those = zip(*map(strided_alike, these, those), strict=True)
         check(these, those, *args, **kwargs)
 
-    check: Any = getattr(module, "check_meta_consistency", None)
-    if check:
+    for module in modules:
         module.check_meta_consistency = check_meta_consistency
-    name = "_merge_output" if hasattr(module, "_merge_output") else "_merge_tensors"  # as it was before 2.8
-    if merge := getattr(module, name, None):
-        setattr(module, name, lambda one, other, mode: merge(*alike(one, other), mode))
+
+
+def _let_branches_differ(_: Any) -> None:
+    """Likewise of both branches' results."""
+    from drynpu.compile.layouts import strided_alike
+
+    cond = import_module("torch._higher_order_ops.cond")
+    name = "_merge_output" if hasattr(cond, "_merge_output") else "_merge_tensors"  # as it was before 2.8
+    merge = getattr(cond, name)
+    setattr(cond, name, lambda one, other, mode: merge(*strided_alike(one, other), mode))
 
 
 def _replay_on_the_card(_: Any) -> None:

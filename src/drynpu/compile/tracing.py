@@ -25,6 +25,7 @@ from drynpu.compile.opaque import NAMESPACE, form_of, tensors_in
 from drynpu.core.kernel_scope import one_kernel
 from drynpu.determinism import levels
 from drynpu.determinism.operators import first_level_on_device
+from drynpu.rules import evaluator
 from drynpu.rules.install import GATED
 
 _TRANSFERS = ("aten::_foreach_copy", "aten::_to_copy", "aten::copy", "prims::device_put")
@@ -99,6 +100,8 @@ def composite(op: OpOverload, key: Any, /, *args: Any, **kwargs: Any) -> Any:
     if op.name() in GATED and torch._C.DispatchKey.CompositeImplicitAutograd in op.py_kernels:
         if verdicts.is_tracing():
             _judge(op, args, kwargs)
+            if evaluator.is_settled(op, args, kwargs):
+                return one_kernel(op.decompose)(*args, **kwargs)
         return op.decompose(*args, **kwargs)
     try:
         return op._op_dk(key, *args, **kwargs)

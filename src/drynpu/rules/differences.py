@@ -15,6 +15,8 @@ from drynpu.rules.kernels import float64, source
 from drynpu.rules.predicates import predicate
 from drynpu.state import options
 
+enforce.SWITCHES["pool-indices"] = lambda: not options.are_compatible_impl_enabled()
+
 
 def _scaled_step(x: Tensor) -> None:
     state = [[x.clone()] for _ in range(4)]
@@ -109,8 +111,7 @@ def noting_indices(pool: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(pool)
     def pool_with_indices(input: Any, *args: Any, **kwargs: Any) -> Any:
-        is_on_card = not torch.compiler.is_compiling() and isinstance(input, Tensor) and input.device.type == "npu"
-        if is_on_card and not options.are_compatible_impl_enabled():
+        if not torch.compiler.is_dynamo_compiling() and isinstance(input, Tensor) and input.device.type == "npu":
             enforce.refuse("pool-indices", operator=pool.__name__)
         return pool(input, *args, **kwargs)
 

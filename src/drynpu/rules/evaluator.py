@@ -76,6 +76,13 @@ def taken_dtype(profile: Profile, operator: str, arguments: Mapping[str, Any]) -
     return next((row.dtypes[0] for row in rows if match(row, arguments) is not None), None)
 
 
+def settles_steps(operator: str, arguments: Mapping[str, Any], findings: list[Finding]) -> bool:
+    """Whether a composite's steps go unjudged: the call is refused, or a recording shows that a card has run it."""
+    held = (rule for rule, _ in findings if enforce.SWITCHES.get(rule, lambda: True)())
+    is_refused = any(RULES[rule].severity == "error" for rule in held)
+    return is_refused or bool(taken_dtype(core.profile(), operator, arguments))
+
+
 def match(row: Row, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
     """The dtype or the rank for which the row holds, if it does."""
     if not row.dtypes and row.max_rank is None:
@@ -136,8 +143,9 @@ def _by_name(op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> dict[str, 
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
-def is_taken(op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> bool:
-    return bool(taken_dtype(core.profile(), op.name().removeprefix("aten::"), _by_name(op, args, kwargs)))
+def is_settled(op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> bool:
+    """`settles_steps`, for a traced call."""
+    return settles_steps(op.name().removeprefix("aten::"), _by_name(op, args, kwargs), of_traced(op, args, kwargs))
 
 
 def of_traced(op: OpOverload, args: Any, kwargs: Mapping[str, Any], in_backward: bool = False) -> list[Finding]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -19,6 +21,8 @@ from drynpu.rules.predicates import PREDICATES
 from drynpu.state import allocator_config
 
 GATED: set[str] = set()  # the composites that go on to torch's steps, once they have been judged
+# Told of each call that the core asks about, by its overload and arguments.
+listener: ContextVar[Callable[[str, dict[str, Any]], None] | None] = ContextVar("listener", default=None)
 
 _JUDGED = {*RULES, TAKES}
 _FORMATS = {
@@ -74,7 +78,10 @@ def _judge(overload: str, arguments: dict[str, Any], in_backward: bool) -> tuple
     for name, value in arguments.items():
         if isinstance(value, str) and name.endswith(("dtype", "memory_format")):
             arguments[name] = _FORMATS.get(value) or getattr(torch, value)
-    findings = list(evaluator.evaluate(core.profile(), overload.removeprefix("aten::"), arguments, in_backward))
+    if listen := listener.get():
+        listen(overload, arguments)
+    operator = overload.removeprefix("aten::")
+    findings = list(evaluator.evaluate(core.profile(), operator, arguments, in_backward))
     counters: list[int] = []
     record.take_counter()  # an earlier call's
     for rule, facts in findings:
@@ -83,10 +90,7 @@ def _judge(overload: str, arguments: dict[str, Any], in_backward: bool) -> tuple
         counters += record.take_counter()
     met = [finding.rule for finding in findings if enforce.is_in_force(finding.rule)]
     notes = [rule for rule in met if RULES[rule].severity == "note"]
-    held = [rule for rule, _ in findings if enforce.SWITCHES.get(rule, lambda: True)()]
-    was_refused = any(RULES[rule].severity == "error" for rule in held)
-    # Like those of a refused call, the steps of one that a card has run are not judged.
-    was_refused |= bool(evaluator.taken_dtype(core.profile(), overload.removeprefix("aten::"), arguments))
+    was_refused = evaluator.settles_steps(operator, arguments, findings)
     is_repeatable = notes == met and not any(finding.rule in enforce.SWITCHES for finding in findings)
     frames = locate.frames_to_the_users(sys._getframe().f_back) if counters else 0
     is_repeatable &= not (findings and torch._guards.TracingContext.try_get())
