@@ -28,6 +28,7 @@ PLAIN_ENVIRONMENT = {
     name: value for name, value in os.environ.items() if not name.startswith(("DRYNPU_", "PYTHONPATH"))
 }
 HERE = Path(__file__).parent
+ROUNDS = 100
 JOBS = {  # the job, and the most that npu time over cpu time may be
     "8-element add": (jobs.add, 1.5),
     "Llama step, hidden 64": (partial(jobs.step, 64, 32), 1.2),
@@ -104,7 +105,7 @@ def first_build_seconds():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--time-only", action="store_true", help="skip the baseline, memory and start-up")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)

@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 OVERHEAD = """
 import json, overhead, torch
 torch.set_num_threads(1)
-rows = {name: [overhead.time_over_cpu(job, 100), limit] for name, (job, limit) in overhead.JOBS.items()}
+rows = {name: [overhead.time_over_cpu(job, overhead.ROUNDS), limit] for name, (job, limit) in overhead.JOBS.items()}
 print(json.dumps(rows | {"warm start, seconds": [overhead.warm_start_seconds(), 0.3]}))
 """
 

@@ -108,5 +108,6 @@ def test_a_module(name, way):
                 module(*args, **kwargs)
             return Program(module, args, kwargs)
 
-        # torch 2.14 never frees a traced module, and the tests of memory need the second card empty.
-        check_on_the_card(way, make_program, "npu:0")
+        # Not on the current card, nor on the second: torch 2.14 never frees a traced module, and tests need that empty.
+        with torch.npu.device(1):
+            check_on_the_card(way, make_program, "npu:0")

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_npu
+from agreement import findings_of
 from helpers import assert_same
 
 
@@ -235,6 +236,15 @@ def test_host_work_that_a_replay_would_need_is_refused(work):
     source, host = torch.ones(3, device="npu"), torch.ones(3).pin_memory()
     with pytest.raises(RuntimeError, match="capture-host-state"):
         captured(lambda: work(source, host))
+
+
+def test_a_host_scalar_keeps_its_captured_value_and_a_change_is_noted():
+    source, scale = torch.ones(3, device="npu"), torch.tensor(2.0)
+    graph, result = captured(lambda: source * scale)
+    assert not findings_of(graph.replay)[1]
+    scale.fill_(3)
+    assert [rule for rule, *_ in findings_of(graph.replay)[1]] == ["capture-host-constant"]
+    assert_same(result, torch.full((3,), 2.0))
 
 
 def test_a_round_trip_through_pinned_memory_is_captured():

@@ -37,7 +37,7 @@ def stop_in_the_hang(command, journal, number):
 def faulty(tmp_path_factory):
     path = tmp_path_factory.mktemp("recordings") / "faulty.json"
     journal = path.with_name("faulty.json.journal")
-    command = [*RECORD, "-o", str(path), "--only", "cos.default,exp.default", "sin.default", "tanh.default"]
+    command = [*RECORD, "-o", str(path), "--only", "cos.default,log.default", "sin.default", "tanh.default"]
     status, said = stop_in_the_hang(command, journal, signal.SIGINT)
     assert status == 130 and "The same command goes on" in said and not path.exists()
     # A mark that only lasts if the call is not made again; and a line that was torn.
@@ -52,11 +52,11 @@ def test_each_fault_costs_one_call(faulty):
     late = {"error": "RuntimeError", "late": True}
     assert {trial.operator: outcome for trial, outcome in outcomes.items() if trial.dtype == "int16"} == {
         "cos": {"outcome": "refused", "kernel": "aclnnFromBefore", "code": 161002, **late},
-        "exp": {"outcome": "failed", "code": 507035, "poisoned": True, **late},
+        "log": {"outcome": "failed", "code": 507035, "poisoned": True, **late},
         "sin": {"outcome": "crashed"},
         "tanh": {"outcome": "hung"},
     }
-    for operator in ("cos", "exp", "sin", "tanh"):
+    for operator in ("cos", "log", "sin", "tanh"):
         assert all(Trial(operator, 0, dtype) in outcomes for dtype in DTYPES)
         assert outcomes[Trial(operator, 0, "int32")]["outcome"] == "ran"
     assert "/" not in faulty.read_text()
@@ -65,8 +65,7 @@ def test_each_fault_costs_one_call(faulty):
 @pytest.mark.slow
 def test_only_the_parameter_error_is_replayed(faulty):
     found = {operator: replayed for operator, dtypes, _, replayed in compared(faulty) if dtypes == "int16"}
-    # Our own rows refuse exp in int16, so its failure is no difference.
-    assert found == {"cos": "yes", **dict.fromkeys(("sin", "tanh"), "no: it is no parameter error")}
+    assert found == {"cos": "yes", **dict.fromkeys(("log", "sin", "tanh"), "no: it is no parameter error")}
 
 
 @pytest.mark.slow

@@ -63,7 +63,10 @@ class _IsStandIn(type):
 
 
 class _Gloo(metaclass=_IsStandIn):
-    def __new__(cls, store: dist.Store, rank: int, size: int, timeout: timedelta, **_: Any) -> Any:
+    def __new__(
+        cls, store: dist.Store, rank: int, size: int, timeout: timedelta, enable_reconfigure: bool = False
+    ) -> Any:
+        """torch lets a backend that cannot be reconfigured ignore that flag."""
         return ProcessGroupHCCL(store, rank, size, HostOptions())
 
 

@@ -46,7 +46,7 @@ def plant_faults():
     library = sys.modules[__name__].library = torch.library.Library("aten", "IMPL")
     torch.npu.synchronize = synchronize
     replace("cos", lambda: late.append(f"{__file__}:1 call aclnnCos failed, error code is 161002"))
-    replace("exp", spoil)
+    replace("log", spoil)
     replace("sin", os.abort)
     replace("tanh", lambda: time.sleep(600))
 
