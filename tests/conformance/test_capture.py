@@ -1,9 +1,8 @@
 """Each way to capture a program gives eager's value on eager's device, for inputs other than the example's."""
 
-import itertools
-
 import pytest
 import torch
+from torch._functorch.compilers import strip_overloads
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
@@ -14,6 +13,7 @@ from sweeps import sampled
 pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore")]
 
 SAMPLES = 2
+ALWAYS = ["nn.functional.conv2d", "nn.functional.conv_transpose1d", "nn.LSTMCell"]  # and never skipped
 MODULES = {info.name: info for info in module_db}
 
 
@@ -36,7 +36,9 @@ def scripted(program, inputs):
     """TorchScript cannot read OpInfo's wrappers, so an operator is scripted from the source of its graph."""
     if isinstance(program.function, torch.nn.Module):
         return Program(torch.jit.script(program.function), *tree_unflatten(program.leaves, program.structure))
-    return torch.jit.script(make_fx(program, pre_dispatch=True)(*inputs))
+    graph = make_fx(program, pre_dispatch=True)(*inputs)
+    strip_overloads(graph)  # which it cannot read either
+    return torch.jit.script(graph)
 
 
 CAPTURES = {
@@ -65,7 +67,7 @@ def check_capture(way, program):
 
 
 def check_on_the_card(way, make_program, card="npu:1"):
-    """What torch cannot capture on the CPU either is not ours to fix."""
+    """Nothing, or why torch cannot capture it on the CPU either, which is not ours to fix."""
     program = make_program(card)
     assert all(x.is_npu for x in tensors(program.leaves)[:1])
     try:
@@ -73,31 +75,40 @@ def check_on_the_card(way, make_program, card="npu:1"):
     except Exception as on_card:
         try:
             check_capture(way, make_program("cpu"))
-        except Exception:
-            return
+        except Exception as on_host:
+            return f"{type(on_host).__name__}: {' '.join(str(on_host).split())[:80]}"
         raise on_card from None
+    return None
+
+
+def skip_if_none_was_captured(name, reasons):
+    if all(reasons):
+        assert name not in ALWAYS, reasons
+        pytest.skip(f"not captured on the CPU either: {reasons[:1]}")
 
 
 @pytest.mark.parametrize("way", CAPTURES)
 @pytest.mark.parametrize(
     "name",
-    sampled(
-        [name for name in OPERATORS if name not in {*GAPS, *UNINITIALISED}],
-        4,
-        always=["nn.functional.conv2d", "nn.functional.conv_transpose1d"],
-    ),
+    sampled([name for name in OPERATORS if name not in {*GAPS, *UNINITIALISED}], 4, always=ALWAYS),
 )
 def test_an_operator(name, way):
     op = OPERATORS[name]
-    for sample in list(itertools.islice(op.sample_inputs("cpu", torch.float32), 12))[-SAMPLES:]:
+    # All, since a generator that is collected half read sets the grad mode, and a trace would record that.
+    samples = list(op.sample_inputs("cpu", torch.float32))
+    reasons = [
         check_on_the_card(way, lambda device, sample=sample: Program(op, *arguments_on(device, op, sample)))
+        for sample in samples[:12][-SAMPLES:]
+    ]
+    skip_if_none_was_captured(name, reasons)
 
 
 @pytest.mark.parametrize("way", CAPTURES)
-@pytest.mark.parametrize("name", sampled(MODULES, 1, always=["nn.LSTMCell"]))
+@pytest.mark.parametrize("name", sampled(MODULES, 1, always=ALWAYS))
 def test_a_module(name, way):
     info = MODULES[name]
     cases = info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=False, training=False)
+    reasons = []
     for case in cases[:SAMPLES]:
 
         def make_program(device, case=case):
@@ -110,4 +121,5 @@ def test_a_module(name, way):
 
         # Not on the current card, nor on the second: torch 2.14 never frees a traced module, and tests need that empty.
         with torch.npu.device(1):
-            check_on_the_card(way, make_program, "npu:0")
+            reasons.append(check_on_the_card(way, make_program, "npu:0"))
+    skip_if_none_was_captured(name, reasons)

@@ -176,6 +176,15 @@ def test_symbolic_shapes_add_no_refusal(call):
     torch.testing.assert_close(*((y, torch.autograd.grad(y, x, gradient)) for y in (actual, expected)))
 
 
+def test_a_decomposed_export_casts_as_eager_code_does():
+    class Power(torch.nn.Module):
+        def forward(self, x):
+            return torch.float_power(x, 2.0)
+
+    x = on_npu(2) * 3
+    assert_same(torch.export.export(Power(), (x,)).run_decompositions().module()(x), torch.full((2,), 9.0))
+
+
 def test_a_setting_is_read_at_each_run(monkeypatch):
     compiled = torch.compile(lambda x: x.lgamma(), backend="aot_eager")
     assert_same(compiled(on_npu(2)), torch.zeros(2))

@@ -10,6 +10,7 @@ from opinfo import OPERATORS, arguments_on, tensors
 from sweeps import sampled
 
 DTYPES = (torch.float64, torch.complex64)  # those that the most rules name
+ALWAYS = ["linalg.det", "masked_scatter"]  # and never skipped
 # torch traces their derivatives by other formulas than eager's, which are not judged.
 OTHER_DERIVATIVE = [
     "cumprod",
@@ -40,10 +41,10 @@ def fails(*arguments):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", sampled(OPERATORS, 6, always=["linalg.det", "masked_scatter"]))
+@pytest.mark.parametrize("name", sampled(OPERATORS, 6, always=ALWAYS))
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 def test_the_same_rules_are_met(name, dynamic):
-    op = OPERATORS[name]
+    op, was_compared = OPERATORS[name], False
 
     def call(*args, **kwargs):
         return op.op(*args, **kwargs)
@@ -66,3 +67,7 @@ def test_the_same_rules_are_met(name, dynamic):
             assert (
                 found[1].keys() <= found[0].keys() if name in OTHER_DERIVATIVE else found[1].keys() == found[0].keys()
             )
+            was_compared = True
+    if not was_compared:
+        assert name not in ALWAYS
+        pytest.skip("it fails eagerly, or does not compile on the CPU either")

@@ -48,8 +48,9 @@ state = _State()
 
 def functionalize(mode: Any, dispatch: Callable[[], Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Here operators still come as eager code would call them, in place or to `out`."""
-    # Inference mode skips the kernels above autograd.
-    if verdicts.is_compiling() and is_core_composite(op) and _is_on_card(args, kwargs):
+    # Inference mode skips the kernels above autograd. So do export's decompositions, whose casts would keep float64.
+    needs_kernel = verdicts.is_compiling() or op is torch.ops.aten.to.dtype
+    if needs_kernel and is_core_composite(op) and _is_on_card(args, kwargs):
         with mode:
             return composite(op, torch._C.DispatchKey.PrivateUse1, *args, **kwargs)
     if verdicts.is_compiling() and layouts.cannot_view(op, args):  # which Dynamo has let pass
