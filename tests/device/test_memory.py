@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_npu
@@ -76,6 +76,29 @@ def test_the_books_balance(steps):
     live.clear()
     torch.npu.empty_cache()
     assert torch.npu.memory_reserved() == 0
+
+
+@pytest.mark.parametrize("count", [20, 150])  # the ledger keeps many free blocks in another way than a few
+@settings(max_examples=10)
+@given(random=st.randoms(use_true_random=True))
+def test_a_request_takes_the_smallest_hole_that_fits(count, random):
+    def block_of(units):
+        return allocate(units * 512 - 32)
+
+    def free_blocks():
+        (segment,) = [each for each in torch.npu.memory_snapshot() if each["device"] == 1]
+        return [block["size"] // 512 for block in segment["blocks"] if block["state"] == "inactive"]
+
+    blocks = [block_of(random.randint(1, 12)) for _ in range(2 * count)]
+    del blocks[::2]
+    for _ in range(count):
+        units, expected = random.randint(1, 12), free_blocks()
+        best = expected.index(min(size for size in expected if size >= units))  # of equals, the first
+        expected[best] -= units
+        blocks.append(block_of(units))
+        assert free_blocks() == list(filter(None, expected))
+    blocks.clear()
+    assert free_blocks() == [2 * MIB // 512]
 
 
 def test_the_card_fills_up_whatever_the_host_has():

@@ -32,8 +32,8 @@ class OnCard {
 };
 
 bool fills() {
-  const at::Context& context = at::globalContext();
-  return fill_was_asked_for && context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory();
+  return fill_was_asked_for && at::globalContext().deterministicAlgorithms() &&
+      at::globalContext().deterministicFillUninitializedMemory();
 }
 
 // With the value that the CPU's `empty` then holds.

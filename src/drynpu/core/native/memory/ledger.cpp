@@ -1,7 +1,5 @@
 #include "memory/ledger.h"
 
-#include <tuple>
-
 #include "notice.h"
 #include "profile.h"
 #include "streams/cards.h"
@@ -71,11 +69,6 @@ class Ledger::Change {
   const Stack stack_;
   const std::lock_guard<std::mutex> lock_;
 };
-
-bool Ledger::BestFit::operator()(const Block* left, const Block* right) const {
-  return std::tie(left->pool, left->stream, left->size, left->address) <
-      std::tie(right->pool, right->stream, right->size, right->address);
-}
 
 void Ledger::open(c10::DeviceIndex card, size_t capacity) {
   card_ = card;
@@ -228,14 +221,8 @@ void Ledger::reset_totals() {
 }
 
 Ledger::Block* Ledger::take_cached(size_t size, c10::StreamId stream, int64_t pool) {
-  Pool& cached = pools_[is_small(size)];
-  Block wanted{.pool = pool, .stream = stream, .size = size};
-  const auto found = cached.lower_bound(&wanted);
-  Block* block = found == cached.end() ? nullptr : *found;
-  if (Block* latest = latest_[is_small(size)]; latest && !BestFit()(latest, &wanted) && (!block || BestFit()(latest, block))) {
-    block = latest;
-  }
-  if (!block || block->pool != pool || block->stream != stream) {
+  Block* block = free_[is_small(size)].best_fit(pool, stream, size);
+  if (!block) {
     return nullptr;
   }
   // A block above max_split_size is never split, so it only serves requests of about its size.
@@ -331,19 +318,8 @@ void Ledger::grow_mapping(size_t size) {
   mapped_[small] += shortfall();
 }
 
-void Ledger::file_latest(bool small) {
-  Block* block = std::exchange(latest_[small], nullptr);
-  if (block && spare_node_) { // saves a malloc
-    spare_node_.value() = block;
-    block->place = pools_[small].insert(std::move(spare_node_)).position;
-  } else if (block) {
-    block->place = pools_[small].insert(block).first;
-  }
-}
-
 void Ledger::cache(Block* block) {
-  file_latest(block->small);
-  latest_[block->small] = block;
+  free_[block->small].insert(block);
   if (block->previous || block->next) {
     split_blocks_ += 1;
     split_bytes_ += block->size;
@@ -351,11 +327,7 @@ void Ledger::cache(Block* block) {
 }
 
 void Ledger::uncache(Block* block) {
-  if (block == latest_[block->small]) {
-    latest_[block->small] = nullptr;
-  } else {
-    spare_node_ = pools_[block->small].extract(block->place);
-  }
+  free_[block->small].erase(block);
   if (block->previous || block->next) {
     split_blocks_ -= 1;
     split_bytes_ -= block->size;
@@ -371,19 +343,17 @@ void Ledger::release_cached() {
 }
 
 void Ledger::release_segments(std::optional<int64_t> only_of_pool) {
-  file_latest(false), file_latest(true);
-  for (Pool& cached : pools_) {
-    std::erase_if(cached, [&](Block* block) {
+  for (FreeBlocks<Block>& cached : free_) {
+    for (Block* block : cached.in_order()) {
       const bool kept = only_of_pool ? block->pool != *only_of_pool : private_pools_.contains(block->pool);
-      if (kept || block->previous || block->next) {
-        return false;
+      if (!kept && !block->previous && !block->next) {
+        count_segment(block->small, block->size, -1);
+        trace("segment_free", *block, block->size);
+        segments_.erase(block);
+        cached.erase(block);
+        delete block;
       }
-      count_segment(block->small, block->size, -1);
-      trace("segment_free", *block, block->size);
-      segments_.erase(block);
-      delete block;
-      return true;
-    });
+    }
   }
 }
 

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <set>
 
+#include "memory/free_blocks.h"
 #include "memory/history.h"
 #include "memory/timeline.h"
 
@@ -19,12 +20,6 @@ class Ledger {
  public:
   using Stats = c10::CachingDeviceAllocator::DeviceStats;
   static constexpr size_t kUnlimited = std::numeric_limits<size_t>::max();
-
-  struct Block;
-  struct BestFit {
-    [[gnu::always_inline]] inline bool operator()(const Block* left, const Block* right) const;
-  };
-  using Pool = std::set<Block*, BestFit>;
 
   struct Block {
     int64_t pool = 0; // a MemPool's number, or 0 for the common cache
@@ -37,7 +32,7 @@ class Ledger {
     bool expandable = false;
     Block* previous = nullptr; // neighbours in the segment; expandable blocks form one list
     Block* next = nullptr;
-    Pool::iterator place = {}; // valid while the block is in a tree
+    size_t slot = 0; // among the free blocks, while it is one
     Stack stack; // where it was allocated, while history is on
   };
 
@@ -93,7 +88,6 @@ class Ledger {
   void grow_mapping(size_t size);
   void cache(Block* block);
   void uncache(Block* block);
-  void file_latest(bool small);
   void release_cached();
   void release_segments(std::optional<int64_t> only_of_pool = std::nullopt);
   void trace(const char* action, const Block& block, size_t size);
@@ -113,10 +107,7 @@ class Ledger {
   bool overdrawing_ = false;
   Timeline* timeline_ = nullptr;
   size_t next_address_ = 0;
-  Pool pools_[2]; // large, small
-  // The latest free block of each stays out of its tree, since the next call often takes it or merges with it.
-  Block* latest_[2] = {};
-  Pool::node_type spare_node_;
+  FreeBlocks<Block> free_[2]; // large, small
   std::map<Block*, Stack> segments_; // by first block, which no merge removes
   std::set<int64_t> private_pools_;
   Block* last_expandable_ = nullptr;
