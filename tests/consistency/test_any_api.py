@@ -23,10 +23,11 @@ from helpers import ROOT
 from sweeps import WHOLE
 
 PAD = "torch.nn.utils.rnn.pad_sequence"
-# An API of each kind, the fault to plant in it, and the folder of its test. `make test` takes the first two.
+# An API of each kind, the fault to plant in it, and the folder of its test. `make test` takes the first three.
 KINDS = {
     PAD: ("wrong", "nn"),
     "torch.fx.node._type_repr": ("wrong", "fx"),
+    "torch.nn.Bilinear": ("wrong", "nn"),
     "torch.fx.Graph.eliminate_dead_code": ("raises", "fx"),
     "torch.fx.Node.prev": ("wrong", "fx"),
     "torch.utils.data.SubsetRandomSampler": ("skips", "utils"),
@@ -34,11 +35,10 @@ KINDS = {
     "torch._C._nn.unflatten_dense_tensors": ("wrong", "nn"),
     "torch._C._distributed_c10d.Store.get": ("raises", "distributed"),
     "torch.set_default_dtype": ("skips", ""),
-    "torch.nn.Bilinear": ("wrong", "nn"),
     "torch.optim.Adagrad.step": ("skips", "optim"),
     "torch.QInt8Storage.dtype": ("wrong", ""),
 }
-APIS = list(KINDS)[: None if WHOLE else 2]
+APIS = list(KINDS)[: None if WHOLE else 3]
 SUITE = """
     import torch
     def test_shape():

@@ -59,7 +59,11 @@ class Net(torch.nn.Module):
     "folder": "folder = tempfile.mkdtemp()\nself.addCleanup(shutil.rmtree, folder, ignore_errors=True)",
     "saved": 'saved = os.path.join(folder, "saved.pt")\ntorch.save({"x": x}, saved)',
     "stream": "stream = io.BytesIO()",
-    "store": 'store = torch.distributed.HashStore()\nstore.set("key", "value")',
+    # It waits for a key that it lacks, and a search gives up after two calls that hang.
+    "store": """\
+store = torch.distributed.HashStore()
+store.set_timeout(datetime.timedelta(seconds=0.1))
+store.set("name", "value")""",
     "group": """\
 backend = "gloo" if device_type == "cpu" else "hccl"
 torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)

@@ -114,7 +114,9 @@ def _try(snippet: Snippet, scope: Scope, subject: Subject, is_quick: bool) -> Tr
         trial.result = str(hash(str(changed)))
         trial.result = "None" if changed.get("result") == "None" and not trial.changes else trial.result
         trial.changes *= ", out=" not in snippet["steps"][0]  # that is its result, and no further effect
-        trial.has_tensors |= "device=device" in snippet["steps"][0]  # `device_type`, or a variable made of it
+        # A module is moved when it is used. Made on the device, it would draw other weights than on the CPU.
+        if not isinstance(result, torch.nn.Module):
+            trial.has_tensors |= "device=device" in snippet["steps"][0]  # `device_type`, or a variable made of it
         trial.uses = _uses(scope.variables, trial.has_tensors or not subject.owner)
     return trial
 
