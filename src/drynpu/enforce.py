@@ -33,8 +33,12 @@ def is_allowed(rule: str) -> bool:
     return rule in policy().allowed
 
 
+def is_switched_on(rule: str) -> bool:
+    return rule not in SWITCHES or SWITCHES[rule]()
+
+
 def is_in_force(rule: str) -> bool:
-    return not is_allowed(rule) and SWITCHES.get(rule, lambda: True)()
+    return not is_allowed(rule) and is_switched_on(rule)
 
 
 def refusal(name: str, place: Place | None = None, **facts: Any) -> Exception | None:

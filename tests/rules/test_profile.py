@@ -143,10 +143,12 @@ def test_a_row_fires_compiled(name):
     torch._dynamo.reset()
     compiled = torch.compile(lambda args, kwargs: op(*args, **kwargs), backend="aot_eager")
     on_host = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
-    if row.operator in TRACED_ON_THE_HOST_ONLY and row.effect not in rules_met(compiled, args, kwargs):
+    if row.effect in rules_met(compiled, args, kwargs):
+        return
+    if row.operator in TRACED_ON_THE_HOST_ONLY:
         with pytest.raises(RuntimeError, match="only implemented for CPU tensors"):
             compiled(args, kwargs)
-    elif row.effect not in rules_met(compiled, args, kwargs):
+    else:
         with pytest.raises(torch._dynamo.exc.TorchDynamoException):  # torch cannot compile this call on any device
             compiled(*on_host)
 

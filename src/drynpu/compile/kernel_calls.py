@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._dispatch.python import no_python_dispatcher
+from torch._library.utils import lookup_op
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -126,10 +127,7 @@ class _Listing(TorchDispatchMode):
 
     def _add_gated(self, overload: str, arguments: dict[str, Any]) -> None:
         """The core's own composites, such as `matmul`, stand above autograd, where a mode sees only their steps."""
-        namespace, _, name = overload.partition("::")
-        packet, _, variant = name.partition(".")
-        op = getattr(getattr(getattr(torch.ops, namespace), packet), variant or "default")
-        kwargs = dict(arguments)
+        op, kwargs = lookup_op(overload), dict(arguments)
         args = [kwargs.pop(each.name) for each in op._schema.arguments if not each.kwarg_only]
         self.calls.append(KernelCall(op, args, kwargs))
 

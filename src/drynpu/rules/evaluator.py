@@ -78,8 +78,7 @@ def taken_dtype(profile: Profile, operator: str, arguments: Mapping[str, Any]) -
 
 def settles_steps(operator: str, arguments: Mapping[str, Any], findings: list[Finding]) -> bool:
     """Whether a composite's steps go unjudged: the call is refused, or a recording shows that a card has run it."""
-    held = (rule for rule, _ in findings if enforce.SWITCHES.get(rule, lambda: True)())
-    is_refused = any(RULES[rule].severity == "error" for rule in held)
+    is_refused = any(RULES[rule].severity == "error" and enforce.is_switched_on(rule) for rule, _ in findings)
     return is_refused or bool(taken_dtype(core.profile(), operator, arguments))
 
 
